@@ -1,0 +1,267 @@
+"""Build the benchmark models on demand, as ONNX files in a cache folder.
+
+The folder is EXACT8_MODELS if that is set, and otherwise the user's cache. A file that exists is
+never rebuilt: delete it after changing its recipe or the calibration photographs.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from inputs import DISTILBERT, IMAGE_SIZE, MINILM, load_images, load_sentences, tokenize
+from platformdirs import user_cache_path
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["VARIANTS", "cache_folder", "load_images", "load_sentences", "model_path", "tokenize"]
+
+VARIANTS = {
+    "resnet50": ("float", "qdq", "qoperator"),
+    "mobilenetv2": ("float", "qdq", "qoperator"),
+    "efficientnet-b0": ("float", "qdq", "qoperator"),
+    "distilbert": ("float", "dynamic"),
+    "minilm": ("float", "dynamic", "published", "optimized", "optimized-dynamic"),
+    "vit": ("float", "dynamic"),
+}
+CALIBRATION_IMAGES = 63
+
+
+class MissingImagesError(ValueError):
+    """A statically quantized file has to be built, and there are no photographs to calibrate it with."""
+
+
+def cache_folder() -> Path:
+    """Return the folder that holds the built models."""
+    return Path(os.environ.get("EXACT8_MODELS") or user_cache_path("exact8-benchmarks")).expanduser()
+
+
+def model_path(name: str, variant: str, images: Path | None = None) -> Path:
+    """Return the path of a model's file, building it first if it is missing.
+
+    `images` is a folder of photographs, needed only to build the `qdq` and `qoperator` variants.
+    """
+    if name not in VARIANTS:
+        raise ValueError(f"unknown model {name!r}; choose from {', '.join(VARIANTS)}")
+    if variant not in VARIANTS[name]:
+        raise ValueError(f"{name} has no variant {variant!r}; choose from {', '.join(VARIANTS[name])}")
+    path = cache_folder() / f"{name}-{variant}.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A rename within one file system is atomic, so no reader sees half a model.
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as scratch:
+            draft = Path(scratch, path.name)
+            _build(name, variant, images, draft)
+            draft.replace(path)
+    return path
+
+
+def _build(name: str, variant: str, images: Path | None, target: Path) -> None:
+    match variant:
+        case "float":
+            _FLOAT_BUILDERS[name](target)
+        case "qdq" | "qoperator":
+            if images is None:
+                raise MissingImagesError(f"building {name} {variant} needs a folder of photographs")
+            _quantize_static(model_path(name, "float"), target, images, qdq=variant == "qdq")
+        case "dynamic":
+            _quantize_dynamic(model_path(name, "float"), target, ["MatMul"])
+        case "published":
+            _download_minilm("onnx/model_quantized.onnx", target)
+        case "optimized":
+            _fuse_minilm(model_path(name, "float"), target)
+        case "optimized-dynamic":
+            _quantize_dynamic(model_path(name, "optimized"), target, ["MatMul", "Attention"])
+
+
+def _export(
+    model: "torch.nn.Module", example: dict[str, "torch.Tensor"], axes: dict[int, str], target: Path
+) -> None:
+    """Export a `transformers` classifier with its logits as the only output; `axes` are left dynamic."""
+    import torch
+
+    class Logits(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+            return self.model(**dict(zip(example, inputs, strict=True))).logits
+
+    torch.onnx.export(
+        Logits().eval(),
+        tuple(example.values()),
+        str(target),
+        input_names=list(example),
+        output_names=["logits"],
+        dynamic_axes={**dict.fromkeys(example, axes), "logits": {0: "batch"}},
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+def _export_image_classifier(model: "torch.nn.Module", target: Path) -> None:
+    import torch
+
+    _export(model, {"pixel_values": torch.zeros(2, 3, IMAGE_SIZE, IMAGE_SIZE)}, {0: "batch"}, target)
+
+
+def _export_pretrained_image_classifier(repository: str, target: Path) -> None:
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(repository, attn_implementation="eager")
+    _export_image_classifier(model, target)
+
+
+def _export_mobilenetv2(target: Path) -> None:
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    # TensorFlow-style padding would export as shape arithmetic and a Pad before every convolution.
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000, tf_padding=False))
+    _seed_weights(model)
+    _export_image_classifier(model, target)
+
+
+def _export_efficientnet_b0(target: Path) -> None:
+    import torch
+    from transformers import EfficientNetConfig, EfficientNetForImageClassification
+
+    # The configuration's defaults describe B7.
+    config = EfficientNetConfig(
+        num_labels=1000, image_size=IMAGE_SIZE, width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+    )
+    model = EfficientNetForImageClassification(config)
+    # The original takes the same global mean with a 1280 x 1280 window that overhangs the 7 x 7 map.
+    model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
+    _seed_weights(model)
+    _export_image_classifier(model, target)
+
+
+def _seed_weights(model: "torch.nn.Module") -> None:
+    """Give a convolutional network repeatable weights that keep every layer's output near unit scale."""
+    import torch
+    from torch import nn
+
+    generator = torch.Generator().manual_seed(0)
+    model.eval()
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear", generator=generator)
+            if layer.bias is not None:
+                nn.init.normal_(layer.bias, std=0.1, generator=generator)
+        elif isinstance(layer, nn.BatchNorm2d):
+            # Centred on the activation's bend, a random network is chaotic and amplifies rounding
+            # noise until it drowns the logits. A positive shift keeps most units in the linear part.
+            nn.init.uniform_(layer.weight, 0.4, 0.6, generator=generator)
+            nn.init.uniform_(layer.bias, 0.5, 1.0, generator=generator)
+            layer.momentum = 1.0  # The one pass below replaces the statistics outright.
+            layer.train()
+
+    # Noise summed over several scales has roughly a photograph's spectrum, and needs no data.
+    octaves = [torch.randn(16, 3, side, side, generator=generator) for side in (1, 3, 7, 14, 28, 56, 112)]
+    pictures = sum(nn.functional.interpolate(octave, IMAGE_SIZE, mode="bilinear") for octave in octaves)
+    pictures *= 1.25 / pictures.std()
+    with torch.no_grad():
+        model(pixel_values=pictures)
+        # Pooled features are mostly a constant, which would give every picture the same class.
+        logits = model.eval()(pixel_values=pictures).logits
+        spread = logits.std(dim=0).mean()
+        model.classifier.weight.div_(spread)
+        model.classifier.bias.sub_(logits.mean(dim=0)).div_(spread)
+
+
+def _export_distilbert(target: Path) -> None:
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    model = AutoModelForSequenceClassification.from_pretrained(DISTILBERT, attn_implementation="eager")
+    # The example has padding, so that the trace cannot take a path that skips the mask.
+    feed = tokenize("distilbert", ["short", "a somewhat longer sentence"])
+    example = {key: torch.from_numpy(value) for key, value in feed.items()}
+    _export(model, example, {0: "batch", 1: "sequence"}, target)
+
+
+def _download_minilm(file: str, target: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(MINILM, file), target)
+
+
+_FLOAT_BUILDERS: dict[str, Callable[[Path], None]] = {
+    "resnet50": partial(_export_pretrained_image_classifier, "microsoft/resnet-50"),
+    "mobilenetv2": _export_mobilenetv2,
+    "efficientnet-b0": _export_efficientnet_b0,
+    "distilbert": _export_distilbert,
+    "minilm": partial(_download_minilm, "onnx/model.onnx"),
+    "vit": partial(_export_pretrained_image_classifier, "google/vit-base-patch16-224"),
+}
+
+
+def _fuse_minilm(source: Path, target: Path) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    # Level 0 applies only the offline fusions, which do not depend on this machine.
+    fused = optimize_model(str(source), model_type="bert", num_heads=12, hidden_size=384, opt_level=0)
+    fused.save_model_to_file(str(target))
+
+
+def _quantize_static(source: Path, target: Path, images: Path, *, qdq: bool) -> None:
+    import onnx
+    from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+
+    feeds = ({"pixel_values": image[None]} for image in load_images(images, CALIBRATION_IMAGES))
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> dict[str, object] | None:
+            return next(feeds, None)
+
+    quantize_static(
+        onnx.load(source),  # Given a path, the quantizers write a scratch file beside it.
+        target,
+        Reader(),
+        quant_format=QuantFormat.QDQ if qdq else QuantFormat.QOperator,
+        per_channel=True,
+        activation_type=QuantType.QUInt8,
+        weight_type=QuantType.QInt8,
+    )
+
+
+def _quantize_dynamic(source: Path, target: Path, operators: list[str]) -> None:
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    quantize_dynamic(
+        onnx.load(source),
+        target,
+        op_types_to_quantize=operators,
+        per_channel=True,
+        weight_type=QuantType.QInt8,
+        # ONNX cannot infer the output types of the fused operators.
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=Path, metavar="DIR", help="photographs to calibrate static files")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(VARIANTS)} (default: all)")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in VARIANTS]:
+        parser.error(f"unknown model {unknown[0]!r}; choose from {', '.join(VARIANTS)}")
+    if args.images is not None and not args.images.is_dir():
+        parser.error(f"{args.images} is not a folder")
+    try:
+        for name in args.names or VARIANTS:
+            for variant in VARIANTS[name]:
+                print(model_path(name, variant, args.images), flush=True)
+    except MissingImagesError as error:
+        parser.error(f"{error}: pass --images")
+
+
+if __name__ == "__main__":
+    main()
