@@ -1,0 +1,115 @@
+"""x86-64 with AVX2.
+
+Its only byte multiply, `vpmaddubsw`, adds neighbouring products in saturating int16. `Int16Chain` uses
+it on weights that are proved safe, and `SignTransfer` makes any weights safe at the price of an XOR.
+Costs are in units of the plain two-instruction product, from inner loops timed on Zen 3.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from exact8 import jit
+from exact8.jit import I8, I16, I32, U8, Pointer, Target, Type, Value
+
+from .base import Dot, Isa
+
+
+def _multiply_byte_pairs(unsigned: Value, signed: Value) -> Value:
+    return jit.intrinsic("x86.avx2.pmadd.ub.sw", I16.x(16), unsigned, signed)
+
+
+def _multiply_word_pairs(a: Value, b: Value) -> Value:
+    return jit.intrinsic("x86.avx2.pmadd.wd", I32.x(8), a, b)
+
+
+def _widen(pairs: Value) -> Value:
+    return _multiply_word_pairs(pairs, jit.constant(I16.x(16), 1))
+
+
+def _broadcast_group(row: Pointer) -> Value:
+    return row.view(I32).load().splat(8).view(I8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int16Chain(Dot):
+    """Adds `chain` byte products in int16 before it pays to widen them."""
+
+    chain: int
+    rows: int
+    vectors: int
+    cost: float
+
+    lanes = 8
+    sums_in_int16 = True
+
+    def load_weights(self, groups: Sequence[Pointer]) -> list[Value]:
+        return [group.load(32) for group in groups]
+
+    def load_activations(self, rows: Sequence[Pointer]) -> list[Value]:
+        return [_broadcast_group(rows[0] + self.group * link) for link in range(self.chain)]
+
+    def multiply_add(self, sums: Value, activations: list[Value], weights: list[Value]) -> Value:
+        return sums + _widen(functools.reduce(operator.add, map(_multiply_byte_pairs, activations, weights)))
+
+
+@dataclass(frozen=True)
+class SignTransfer(Dot):
+    """Multiplies |w| by the signed activation, complemented where w < 0.
+
+    Two such products lie in -32768..32512, so nothing saturates. Unlike negation, the complement also
+    works for -128: |w| * ~a = w * a + w.
+    """
+
+    lanes = 8
+    rows = 4
+    vectors = 2
+    activations = I8
+    adds_negative_weights = True
+    cost = 1.2
+    weight_cost = 0.4
+
+    def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
+        weights = groups[0].load(32)
+        return abs(weights), weights >> 7
+
+    def load_activations(self, rows: Sequence[Pointer]) -> Value:
+        return _broadcast_group(rows[0])
+
+    def multiply_add(self, sums: Value, activations: Value, weights: tuple[Value, Value]) -> Value:
+        magnitudes, signs = weights
+        return sums + _widen(_multiply_byte_pairs(magnitudes, activations ^ signs))
+
+
+@dataclass(frozen=True)
+class Avx2(Isa):
+    name = "avx2"
+    lanes = 8
+    dots = (
+        SignTransfer(),
+        Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),
+        Int16Chain(chain=2, rows=3, vectors=2, cost=0.83),
+        Int16Chain(chain=3, rows=8, vectors=1, cost=0.75),
+        Int16Chain(chain=4, rows=8, vectors=1, cost=0.72),
+    )
+
+    @property
+    def target(self) -> Target:
+        features = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt")
+        return Target("x86_64", "x86-64-v3", features)
+
+    def saturate(self, value: Value, codes: Type) -> Value:
+        if value.type.lanes != 32:
+            return super().saturate(value, codes)
+        a, b, c, d = value.split(8)
+        words = [jit.intrinsic("x86.avx2.packssdw", I16.x(16), *pair) for pair in ((a, b), (c, d))]
+        packed = jit.intrinsic("x86.avx2.packuswb" if codes == U8 else "x86.avx2.packsswb", I8.x(32), *words)
+        # Packing works within each half of the register. One permutation undoes both rounds of it.
+        quads = packed.view(I32)
+        return jit.shuffle(quads, quads, [0, 4, 1, 5, 2, 6, 3, 7]).view(codes)
+
+    def multiply_pairs(self, a: Value, b: Value) -> Value:
+        return _multiply_word_pairs(a, b)

@@ -1,0 +1,112 @@
+"""The boundary between the loop nests and an instruction set.
+
+Loop nests are written against `Isa` and `Dot` alone. Every primitive has a definition here in plain IR.
+A back end overrides those that it has a better instruction for, and must give the same bits.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from exact8 import jit
+from exact8.jit import F16, F32, I32, U8, Operand, Pointer, Target, Type, Value
+
+
+class Dot(ABC):
+    """One way to multiply a tile of activations by packed weights. Subclasses are frozen dataclasses.
+
+    Weights are packed in panels of `lanes * vectors` channels. A panel holds `group` consecutive
+    weights of each channel in turn, then the next `group` of each, and so on along K.
+    """
+
+    lanes: int
+    """Channels in one accumulator."""
+    rows: int
+    """Rows in the register tile."""
+    vectors: int
+    """Accumulators across the register tile."""
+    activations: Type = U8
+    """The codes that it multiplies. Others are shifted by 128 on their way in."""
+    group: int = 4
+    chain: int = 1
+    """Groups consumed by one `multiply_add`."""
+    stacked_rows: int = 1
+    """Rows that share one accumulator, as in a matrix-multiply instruction."""
+    sums_in_int16: bool = False
+    """If set, the products of weights 0 and 1 of each group in a chain meet in one int16, and so do those
+    of 2 and 3. Packing moves the weights that could overflow it into corrections."""
+    adds_negative_weights: bool = False
+    """If set, each sum comes out with its channel's negative weights added, and packing takes them off."""
+    cost: float = 1.0
+    """Time for 32 products, in the unit of this instruction set's other costs."""
+    weight_cost: float = 0.0
+    """Time to load 32 weights, which a tile of few rows cannot hide."""
+
+    @property
+    def channels(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def depth(self) -> int:
+        """How far one `multiply_add` moves along K."""
+        return self.group * self.chain
+
+    @abstractmethod
+    def load_weights(self, groups: Sequence[Pointer]) -> Any:
+        """Load one accumulator's weights, from one address for each group of the chain."""
+
+    @abstractmethod
+    def load_activations(self, rows: Sequence[Pointer]) -> Any:
+        """Load `depth` activations from each of `stacked_rows` rows."""
+
+    @abstractmethod
+    def multiply_add(self, sums: Value, activations: Any, weights: Any) -> Value: ...
+
+    def stack(self, rows: Sequence[Value]) -> Value:
+        """The accumulator that starts from these sums, one vector for each stacked row."""
+        return jit.concatenate(rows)
+
+    def unstack(self, sums: Value) -> Sequence[Value]:
+        return sums.split(self.lanes)
+
+
+@dataclass(frozen=True)
+class Isa(ABC):
+    name: ClassVar[str]
+    lanes: ClassVar[int]
+    """32-bit lanes in a vector register."""
+    dots: ClassVar[tuple[Dot, ...]]
+    """The integer strategies, of which at least one never `sums_in_int16`."""
+
+    @property
+    @abstractmethod
+    def target(self) -> Target: ...
+
+    def is_supported(self) -> bool:
+        target = self.target
+        return target.architecture == jit.host_architecture() and jit.host_features() >= set(target.features)
+
+    def fma(self, a: Value, b: Operand, c: Operand) -> Value:
+        """`a * b + c` in float32, rounded once."""
+        a, b, c = jit.unify(a, b, c)
+        return jit.intrinsic(f"fma.{a.type.suffix}", a.type, a, b, c)
+
+    def widen_half(self, bits: Value) -> Value:
+        """float16, given as its bits, to float32."""
+        return bits.view(F16).to(F32)
+
+    def narrow_half(self, value: Value) -> Value:
+        """float32 to the bits of the nearest float16."""
+        return value.to(F16).view(jit.U16)
+
+    def saturate(self, value: Value, codes: Type) -> Value:
+        """int32 to the nearest value of an 8-bit type."""
+        return jit.clamp(value, *codes.limits).to(codes)
+
+    def multiply_pairs(self, a: Value, b: Value) -> Value:
+        """Multiply int16 lanes, and add each pair of neighbouring products in int32."""
+        products = a.to(I32) * b.to(I32)
+        return products[0::2] + products[1::2]

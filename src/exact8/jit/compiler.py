@@ -1,0 +1,138 @@
+"""Compiles kernels and loads them into this process. Loaded code stays for the life of the process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+import llvmlite
+from llvmlite import binding as llvm
+
+from . import cache
+from .kernel import Kernel, Target
+from .objects import undefined_symbols
+
+_GENERATOR_PACKAGES = ("jit", "isa", "runtime", "kernels")
+
+_addresses: dict[Kernel, int] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child that inherited LLVM in mid-compilation would hang on LLVM's own lock.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def host_architecture() -> str:
+    """The architecture of this process, which under emulation is not the machine's."""
+    name: str = _host_triple().partition("-")[0]
+    return {"arm64": "aarch64"}.get(name, name)
+
+
+def host_features() -> frozenset[str]:
+    """The features that both the CPU and the operating system support, where LLVM can tell."""
+    with _lock:
+        try:
+            return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        except RuntimeError:
+            return frozenset()
+
+
+def address(kernel: Kernel) -> int:
+    """Where the kernel's code starts: from memory, from the disk cache, or newly compiled."""
+    if kernel not in _addresses:
+        with _lock:
+            if kernel not in _addresses:
+                _addresses[kernel] = _load(kernel.symbol, _cached_object(kernel))
+    return _addresses[kernel]
+
+
+@functools.cache
+def function(kernel: Kernel) -> Callable[..., None]:
+    """The kernel as a Python function of addresses and integers. A call releases the GIL."""
+    types = [ctypes.c_void_p if pointer else ctypes.c_int64 for pointer in kernel.parameter_is_pointer()]
+    return ctypes.CFUNCTYPE(None, *types)(address(kernel))
+
+
+def assembly(kernel: Kernel) -> str:
+    """The kernel's assembly text, for any target."""
+    with _lock:
+        return str(_machine(kernel.target).emit_assembly(_module(kernel)))
+
+
+def _cached_object(kernel: Kernel) -> bytes:
+    key = f"{kernel.symbol}-{_generator_digest()}"
+    code = cache.read(key)
+    if code is None:
+        code = bytes(_machine(kernel.target).emit_object(_module(kernel)))
+        if missing := undefined_symbols(code):
+            raise RuntimeError(f"{kernel} needs symbols that nothing defines: {missing}")
+        cache.write(key, code)
+    return code
+
+
+def _module(kernel: Kernel) -> Any:
+    """The kernel's IR with its variables in registers. Kernels are written as they should run, so LLVM
+    optimises nothing else before it selects instructions."""
+    machine = _machine(kernel.target)
+    module = llvm.parse_assembly(kernel.ir())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def _load(symbol: str, code: bytes) -> int:
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(symbol))
+
+
+@functools.cache
+def _engine() -> Any:
+    machine = _machine.__wrapped__(Target(host_architecture()))  # The engine takes ownership of it.
+    # llvmlite's own memory manager keeps an object's code near its constants, as the small code model needs.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    # Never freed: worker threads may still be in its code while the interpreter exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = f"{target.architecture}-{_host_triple().partition('-')[2]}"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=target.cpu,
+        features=",".join(f"+{feature}" for feature in target.features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+        jit=True,
+    )
+
+
+@functools.cache
+def _host_triple() -> str:
+    with _lock:
+        return str(llvm.get_process_triple())
+
+
+@functools.cache
+def _generator_digest() -> str:
+    """Changes with anything besides a kernel's own fields that could change its code."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info} {_host_triple()}".encode())
+    for package in _GENERATOR_PACKAGES:
+        for source in sorted((resources.files("exact8") / package).iterdir(), key=lambda file: file.name):
+            if source.name.endswith((".py", ".pyc")):
+                digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,47 @@
+"""Moves between the lanes of vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from .types import I64
+from .values import Value, shuffle
+
+
+def interleave(a: Value, b: Value) -> tuple[Value, Value]:
+    """Alternate the lanes of `a` and `b`: the low halves of every 16 bytes, then the high halves.
+
+    Staying inside 16-byte segments makes each result one instruction on x86 and on Arm.
+    """
+    lanes = a.type.lanes
+    segment = min(lanes, 128 // a.type.bits)
+
+    def half(start: int) -> Value:
+        picked = [lane for lane in range(lanes) if start <= lane % segment < start + segment // 2]
+        return shuffle(a, b, [index for lane in picked for index in (lane, lane + lanes)])
+
+    return half(0), half(segment // 2)
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """A square of 32-bit lanes, of side 4, 8 or 16."""
+    side, element = len(rows), rows[0].type.element
+    vectors: list[Value] = []
+    for a, b, c, d in (rows[start : start + 4] for start in range(0, side, 4)):
+        for upper, lower in zip(interleave(a, b), interleave(c, d), strict=True):
+            vectors += [half.view(element) for half in interleave(upper.view(I64), lower.view(I64))]
+    # Each 4 x 4 block is now transposed in place. It remains to swap blocks across the diagonal.
+    for block in (size for size in (4, 8) if size < side):
+        low = [lane + side - block if lane & block else lane for lane in range(side)]
+        high = [index + block for index in low]
+        for index in (index for index in range(side) if not index & block):
+            a, b = vectors[index], vectors[index + block]
+            vectors[index], vectors[index + block] = shuffle(a, b, low), shuffle(a, b, high)
+    return vectors
+
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the low half of the lanes with the high half, until one lane is left."""
+    while vector.type.lanes > 1:
+        vector = combine(*vector.split(vector.type.lanes // 2))
+    return vector

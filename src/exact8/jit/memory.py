@@ -1,0 +1,97 @@
+"""Pointers: loads, stores, atomics and calls."""
+
+from __future__ import annotations
+
+from .function import Function
+from .types import BOOL, I32, I64, U8, Type
+from .values import Operand, Value, as_value, coerce, compute, constant
+
+
+class Pointer:
+    """The address of an `element`. Offsets count elements, and only atomics need alignment."""
+
+    def __init__(self, element: Type, name: str) -> None:
+        self.element = element
+        self.name = name
+
+    @property
+    def typed(self) -> str:
+        return f"ptr {self.name}"
+
+    def view(self, element: Type) -> Pointer:
+        return Pointer(element, self.name)
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        index = as_value(offset, I64).to(I64)
+        return _pointer(self.element, f"getelementptr {self.element.ir}, {self.typed}, {index.typed}")
+
+    def load(self, lanes: int = 1) -> Value:
+        type = self.element.x(lanes)
+        return compute(type, f"load {type.ir}, {self.typed}, align 1")
+
+    def store(self, value: Operand) -> None:
+        lanes = value.type.lanes if isinstance(value, Value) else 1
+        Function.current().do(f"store {coerce(value, self.element.x(lanes)).typed}, {self.typed}, align 1")
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Value | int, value: Operand) -> None:
+        (self + index).store(value)
+
+    def load_pointer(self, element: Type = U8) -> Pointer:
+        return _pointer(element, f"load ptr, {self.typed}")
+
+    def store_pointer(self, pointer: Pointer) -> None:
+        Function.current().do(f"store {pointer.typed}, {self.typed}")
+
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """This pointer, or `other` if the condition holds."""
+        return _pointer(self.element, f"select {condition.typed}, {other.typed}, {self.typed}")
+
+    def prefetch(self) -> None:
+        """Start loading this line into the second-level cache. Any address is safe."""
+        read, second_level, data = (constant(I32, number) for number in (0, 2, 1))
+        effect("prefetch.p0", self, read, second_level, data)
+
+    def call(self, *arguments: Pointer | Value | int) -> None:
+        """Call the kernel at this address."""
+        listed = [a if isinstance(a, Pointer) else as_value(a, I64) for a in arguments]
+        Function.current().do(f"call void {self.name}({', '.join(a.typed for a in listed)})")
+
+    def load_acquire(self) -> Value:
+        return compute(self.element, f"load atomic {self.element.ir}, {self.typed} acquire, {self._aligned}")
+
+    def store_release(self, value: Operand) -> None:
+        stored = coerce(value, self.element)
+        Function.current().do(f"store atomic {stored.typed}, {self.typed} release, {self._aligned}")
+
+    def atomic_add(self, value: Operand) -> None:
+        compute(self.element, f"atomicrmw add {self.typed}, {coerce(value, self.element).typed} acq_rel")
+
+    def compare_and_swap(self, expected: Operand, value: Operand) -> Value:
+        """Store `value` if the memory holds `expected`, and say whether it did."""
+        old, new = coerce(expected, self.element), coerce(value, self.element)
+        pair = Function.current().compute(f"cmpxchg {self.typed}, {old.typed}, {new.typed} acq_rel acquire")
+        return compute(BOOL, f"extractvalue {{{self.element.ir}, i1}} {pair}, 1")
+
+    @property
+    def _aligned(self) -> str:
+        return f"align {self.element.size}"
+
+
+def _pointer(element: Type, instruction: str) -> Pointer:
+    return Pointer(element, Function.current().compute(instruction))
+
+
+def stack(element: Type, count: int = 1) -> Pointer:
+    """A small array on the stack. A frame over a page needs a probe on Windows, so use scratch for more."""
+    return Pointer(element, Function.current().allocate(f"[{count} x {element.ir}]"))
+
+
+def effect(name: str, *arguments: Pointer | Value) -> None:
+    """Call `llvm.<name>`, which returns nothing."""
+    function = Function.current()
+    types = ", ".join("ptr" if isinstance(a, Pointer) else a.type.ir for a in arguments)
+    function.declarations[f"llvm.{name}"] = f"declare void @llvm.{name}({types})"
+    function.do(f"call void @llvm.{name}({', '.join(a.typed for a in arguments)})")

@@ -1,0 +1,31 @@
+"""What all loop nests share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from exact8.isa import Isa
+from exact8.jit import Kernel, Target
+from exact8.numerics import ceil_div
+
+# Handing a task to another core costs a few cache misses, and its data has to follow it.
+_MIN_TASK_CYCLES = 8_000
+# With this many, the last task leaves the other threads idle for a few percent of the step.
+_TASKS_PER_THREAD = 16
+
+
+@dataclass(frozen=True)
+class IsaKernel(Kernel):
+    isa: Isa
+
+    @property
+    def target(self) -> Target:
+        return self.isa.target
+
+
+def task_size(items: int, cycles_each: float, threads: int) -> int:
+    """How many items to put in one task, given a rough cost."""
+    if threads == 1:
+        return max(1, items)
+    return max(ceil_div(items, threads * _TASKS_PER_THREAD), math.ceil(_MIN_TASK_CYCLES / max(cycles_each, 0.01)))

@@ -1,0 +1,202 @@
+"""Evaluates a formula over a tensor: on its own, or on each tile of sums that another kernel produces."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import F16, I32, I64, U16, Pointer, Type, Value, Var, loop, strips, when, while_
+from exact8.numerics import Shape, ceil_div, round_up
+from exact8.runtime import Ref, Step, read
+
+from .base import IsaKernel, task_size
+from .formula import OPERATIONS, Instruction, Term, linearize
+from .view import View, merge_axes
+
+
+class Evaluator(NamedTuple):
+    """An `Evaluate` kernel with its arguments. Other kernels' records embed it, and `evaluate` it."""
+
+    code: Ref
+    arguments: Ref
+
+
+class Tile(NamedTuple):
+    """A rectangle of the result, seen as a matrix whose columns are the last axis."""
+
+    row: Value
+    rows: Value | int
+    column: Value | int
+    columns: Value
+
+
+class _Layout(NamedTuple):
+    operands: Ref
+    """An `_Operand` for each load, then one for the result."""
+    inner_rows: int
+    """The size of the innermost axis among the rows."""
+    outer_axes: Ref
+    """For each other row axis, from the inside out: its size, then each operand's stride."""
+    outer_rank: int
+
+
+class _Operand(NamedTuple):
+    data: Ref
+    row_stride: int
+
+
+def evaluate(evaluator: Any, buffers: Pointer, tile: Tile, sums: Pointer, pitch: Value | int, row_sums: Pointer) -> None:
+    """In a kernel, finish a tile whose accumulators are at `sums`, with rows `pitch` elements apart."""
+    evaluator.code.call(evaluator.arguments, buffers, *tile, sums, pitch, row_sums)
+
+
+@dataclass(frozen=True)
+class Evaluate(IsaKernel):
+    instructions: tuple[Instruction, ...]
+    varies: tuple[str, ...]
+    """For each load: "never", by "row" alone, or by "column" too."""
+
+    def emit(
+        self, arguments: Pointer, buffers: Pointer, first_row: Value, rows: Value, first_column: Value,
+        columns: Value, sums: Pointer, pitch: Value, row_sums: Pointer,
+    ) -> None:  # fmt: skip
+        layout = read(_Layout, arguments, buffers)
+        types = [step.type for step in self.instructions if step.operation == "load"]
+        types.append(self.instructions[-1].type)
+        operands = [read(_Operand, layout.operands, buffers, index) for index in range(len(types))]
+        scalars = {i: _load(operands[i].data, types[i], 1) for i, v in enumerate(self.varies) if v == "never"}
+
+        done = Var(0)
+        for _ in while_(lambda: done < rows):
+            inner = (first_row + done) % layout.inner_rows
+            count = jit.minimum(rows - done, layout.inner_rows - inner)
+            offsets = _outer_offsets(layout, (first_row + done) // layout.inner_rows, len(operands))
+            covered = Var(0)
+            for lanes in (4 * self.isa.lanes, self.isa.lanes, 1):
+                end = columns - (columns - covered) % lanes
+                with when(covered < end):
+                    for row in loop(0, count):
+                        starts = [
+                            operand.data + (offset + (inner + row) * operand.row_stride)
+                            for operand, offset in zip(operands, offsets, strict=True)
+                        ]
+                        fixed = {i: _load(starts[i], types[i], 1) for i, v in enumerate(self.varies) if v == "row"}
+                        for column in loop(covered, end, lanes):
+                            at = [s + (first_column + column) * t.size for s, t in zip(starts, types, strict=True)]
+                            loads = [
+                                (scalars | fixed)[i] if v != "column" else _load(at[i], types[i], lanes)
+                                for i, v in enumerate(self.varies)
+                            ]
+                            tile_row = done + row
+                            accumulators = sums.view(I32) + (tile_row * pitch + column)
+                            result = self._compute(loads, accumulators, row_sums.view(I32) + tile_row, lanes)
+                            _store(at[-1], result)
+                covered.set(end)
+            done += count
+
+    def _compute(self, loads: list[Value], accumulators: Pointer, row_sum: Pointer, lanes: int) -> Value:
+        """A value stays a scalar for as long as it is the same in every lane."""
+        next_load = iter(loads)
+        values: list[Value] = []
+        for operation, type, inputs in self.instructions:
+            if operation == "load":
+                values.append(next(next_load))
+            elif operation == "accumulator":
+                values.append(accumulators.load(lanes))
+            elif operation == "row_sum":
+                values.append(row_sum.load())
+            else:
+                values.append(OPERATIONS[operation](self.isa, type, *(values[index] for index in inputs)))
+        return values[-1].splat(lanes)
+
+
+def _outer_offsets(layout: Any, outer: Value, operands: int) -> list[Var]:
+    offsets, rest = [Var(0) for _ in range(operands)], Var(outer)
+    for axis in loop(0, layout.outer_rank):
+        size_and_strides = layout.outer_axes.view(I64) + axis * (1 + operands)
+        index = rest % size_and_strides[0]
+        rest.set(rest // size_and_strides[0])
+        for operand, offset in enumerate(offsets):
+            offset += index * size_and_strides[1 + operand]
+    return offsets
+
+
+def _load(address: Pointer, type: Type, lanes: int) -> Value:
+    if type == F16:  # Moved as integers: LLVM calls a library for floats that the CPU lacks.
+        return address.view(U16).load(lanes).view(F16)
+    return address.view(type).load(lanes)
+
+
+def _store(address: Pointer, value: Value) -> None:
+    if value.type.element == F16:
+        bits = value.view(U16)
+        value = jit.select((bits & 0x7FFF) > 0x7C00, 0x7E00, bits)
+    elif value.type.is_float:  # CPUs differ in the NaN that an operation produces.
+        value = jit.select(value != value, math.nan, value)
+    address.view(value.type.element).store(value)
+
+
+def output_stage(isa: Isa, formula: Term, out: View) -> Evaluator:
+    """Evaluates into `out`, whose last axis is the columns. Operands are contiguous or constant along it."""
+    instructions, views = linearize(formula)
+    strides = [view.broadcast_to(out.shape).strides for view in (*views, out)]
+    return _evaluator(isa, instructions, [*views, out], out.shape, strides)
+
+
+def _evaluator(
+    isa: Isa, instructions: tuple[Instruction, ...], views: list[View], shape: Shape, strides: list[Shape]
+) -> Evaluator:
+    if instructions[-1].type != Type.of(views[-1].dtype):
+        raise TypeError(f"a formula of {instructions[-1].type} cannot fill an array of {views[-1].dtype}")
+    varies = []
+    for view, along in zip(views, strides, strict=True):
+        if along[-1] not in (0, view.dtype.itemsize):
+            raise ValueError(f"an operand has a stride of {along[-1]} bytes between columns")
+        is_scalar = view.shape == () or (shape[-1] > 1 and not any(along))
+        varies.append("never" if is_scalar else "column" if along[-1] or shape[-1] == 1 else "row")
+    sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])
+    operands = Ref.record(_Operand(view.ref, along[-1]) for view, along in zip(views, row_strides, strict=True))
+    outer_axes = Ref.record(
+        (sizes[axis], *(along[axis] for along in row_strides)) for axis in reversed(range(len(sizes) - 1))
+    )
+    kernel = Evaluate(isa, instructions, tuple(varies[:-1]))
+    return Evaluator(Ref.code(kernel), Ref.record(_Layout(operands, sizes[-1], outer_axes, len(sizes) - 1)))
+
+
+class _MapArguments(NamedTuple):
+    evaluator: Evaluator
+    columns: int
+    first: int
+    end: int
+    task_elements: int
+
+
+@dataclass(frozen=True)
+class Map(IsaKernel):
+    """A task is a range of the flattened result: the rest of a row, whole rows, and the start of a row."""
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args = read(_MapArguments, arguments, buffers)
+        position = Var(args.first + task * args.task_elements)
+        end = jit.minimum(args.end, position + args.task_elements)
+        for _ in while_(lambda: position < end):
+            column = position % args.columns
+            columns = jit.minimum(args.columns - column, end - position)
+            rows = jit.select(columns == args.columns, (end - position) // args.columns, 1)
+            evaluate(args.evaluator, buffers, Tile(position // args.columns, rows, column, columns), scratch, 0, scratch)
+            position += rows * columns
+
+
+def elementwise_step(isa: Isa, formula: Term, out: View, threads: int, elements: range | None = None) -> Step:
+    """Fill `out`, or a range of its elements in row-major order. It is not empty."""
+    elements = range(out.size) if elements is None else elements
+    instructions, views = linearize(formula)
+    views.append(out)
+    shape, strides = merge_axes(out.shape, [view.broadcast_to(out.shape).strides for view in views])
+    size = round_up(task_size(len(elements), len(instructions) / 32, threads), 64)
+    evaluator = _evaluator(isa, instructions, views, shape, strides)
+    arguments = _MapArguments(evaluator, shape[-1], elements.start, elements.stop, size)
+    return Step(Map(isa), arguments, ceil_div(len(elements), size))

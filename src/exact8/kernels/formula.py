@@ -1,0 +1,182 @@
+"""Formulas: what is computed for each element of a result.
+
+The same formula can be an elementwise operator or the output stage of a matmul or convolution. It is a
+graph of `Term`s. Its shape and types decide the kernel; every number in it is a run-time operand.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import F16, F32, I32, Type, Value
+
+from .view import View
+
+TermLike: TypeAlias = "Term | ArrayLike"
+
+Emitter: TypeAlias = Callable[..., Value]
+"""Called as `(isa, result's element type, *inputs)`."""
+
+OPERATIONS: dict[str, Emitter] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    operation: str
+    type: Type
+    inputs: tuple[Term, ...] = ()
+    view: View | None = None
+
+    __array_ufunc__ = None  # NumPy leaves `array * term` to us.
+
+    @staticmethod
+    def load(view: View) -> Term:
+        """A tensor that broadcasts to the result's shape."""
+        return Term("load", Type.of(view.dtype), view=view)
+
+    @staticmethod
+    def constant(values: ArrayLike, type: Type) -> Term:
+        """A copy of the values, rounded or wrapped to the type."""
+        with np.errstate(over="ignore", under="ignore"):
+            return Term.load(View.of(np.asarray(values).astype(f"{type.kind}{type.size}", order="C")))
+
+    def apply(self, operation: str, *others: TermLike, type: Type | None = None) -> Term:
+        """An operation on this term and others. Arrays among them become constants of this term's type."""
+        terms = (other if isinstance(other, Term) else Term.constant(other, self.type) for other in others)
+        return Term(operation, type or self.type, (self, *terms))
+
+    def to(self, type: Type) -> Term:
+        return self if type == self.type else self.apply("convert", type=type)
+
+    def __add__(self, other: TermLike) -> Term:
+        return self.apply("add", other)
+
+    def __sub__(self, other: TermLike) -> Term:
+        return self.apply("subtract", other)
+
+    def __mul__(self, other: TermLike) -> Term:
+        return self.apply("multiply", other)
+
+    def __truediv__(self, other: TermLike) -> Term:
+        return self.apply("divide", other)
+
+
+ACCUMULATOR = Term("accumulator", I32)
+"""In an output stage, the sum that the matmul or convolution produced for this element."""
+
+ROW_SUM = Term("row_sum", I32)
+"""In a matmul's output stage, the sum of this row's activation codes as they were multiplied."""
+
+
+class Instruction(NamedTuple):
+    operation: str
+    type: Type
+    inputs: tuple[int, ...]
+
+
+def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:
+    """The terms in an order that ends with `result`, and the view of each load in that order."""
+    positions: dict[Term, int] = {}
+    pending = [result]
+    while pending:
+        term = pending[-1]
+        if missing := [source for source in term.inputs if source not in positions]:
+            pending.extend(reversed(missing))
+        else:
+            positions.setdefault(pending.pop(), len(positions))
+    instructions = tuple(
+        Instruction(term.operation, term.type, tuple(positions[source] for source in term.inputs))
+        for term in positions
+    )
+    return instructions, [term.view for term in positions if term.view is not None]
+
+
+def operation(emit: Emitter) -> Emitter:
+    """Register an emitter under its name."""
+    OPERATIONS[emit.__name__] = emit
+    return emit
+
+
+def _typeless(function: Callable[..., Any]) -> Emitter:
+    return lambda _isa, _type, *inputs: function(*inputs)
+
+
+OPERATIONS.update(
+    add=_typeless(operator.add),
+    subtract=_typeless(operator.sub),
+    multiply=_typeless(operator.mul),
+    divide=_typeless(operator.truediv),
+)
+
+
+@operation
+def convert(isa: Isa, type: Type, x: Value) -> Value:
+    """float16 travels as its bits, and converts to and from float32 only."""
+    if type == F16:
+        return isa.narrow_half(x).view(F16)
+    return isa.widen_half(x.view(jit.U16)) if x.type.element == F16 else x.to(type)
+
+
+@operation
+def fma(isa: Isa, _: Type, a: Value, b: Value, c: Value) -> Value:
+    return isa.fma(a, b, c)
+
+
+@operation
+def at_least(_isa: Isa, _: Type, x: Value, low: Value) -> Value:
+    """NaN stays NaN."""
+    return jit.maximum(low, x)
+
+
+@operation
+def at_most(_isa: Isa, _: Type, x: Value, high: Value) -> Value:
+    """NaN stays NaN."""
+    return jit.minimum(high, x)
+
+
+@operation
+def clamp(_isa: Isa, _: Type, x: Value, low: Value, high: Value) -> Value:
+    """NaN becomes `low`."""
+    return jit.clamp(x, low, high)
+
+
+def _rounder(type: Type) -> float:
+    """Floats near this number are 1 apart, so adding it rounds to an integer, half to even."""
+    return 1.5 * 2.0 ** (23 if type.element == F32 else 52)
+
+
+@operation
+def round_half_even(_isa: Isa, type: Type, x: Value) -> Value:
+    """For magnitudes up to 2^22 in float32, or 2^51 in float64."""
+    return (x + _rounder(type)) - _rounder(type)
+
+
+@operation
+def round_half_away(_isa: Isa, type: Type, x: Value) -> Value:
+    """For values in the range of int32."""
+    return nearest_half_away(x).to(type)
+
+
+def nearest_half_away(x: Value) -> Value:
+    """To int32. Adding 0.5 itself would carry the largest float below a half up to 1."""
+    real = np.dtype(f"f{x.type.bits // 8}").type
+    almost_half = jit.constant(x.type, float(np.nextafter(real(0.5), real(0))))
+    return (x + jit.intrinsic(f"copysign.{x.type.suffix}", x.type, almost_half, x)).to(I32)
+
+
+@operation
+def to_codes(isa: Isa, type: Type, x: Value, floor: Value, zero_point: Value) -> Value:
+    """`saturate(round_half_even(max(x, floor)) + zero_point)`, for a floor from -2^22 on. NaN is `floor`.
+
+    The bits of `x + rounder` count the integers, and go on rising with `x` up to infinity.
+    """
+    rounder = jit.constant(F32, _rounder(F32))
+    return isa.saturate((jit.maximum(x, floor) + rounder).view(I32) + (zero_point - rounder.view(I32)), type)

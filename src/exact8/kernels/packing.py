@@ -1,0 +1,203 @@
+"""Lays weights out for the matmul kernel, under the fastest strategy that is exact for them."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from exact8 import jit
+from exact8.isa import Dot, Isa
+from exact8.jit import I8, I16, I32, Pointer, Value, Var, loop, when
+from exact8.numerics import Array, ceil_div, round_up
+from exact8.runtime import Program, Ref, Step, aligned_empty, read
+
+from . import corrections
+from .base import IsaKernel, task_size
+from .view import View
+
+_SAMPLE_WEIGHTS = 1 << 15
+# Corrections may add this much to the weights' bytes. Runs of few rows are bound by reading both.
+_MAX_OVERHEAD = 0.27
+
+
+def block_channels(dot: Dot) -> int:
+    """The width of a tile of sums: the channels between two calls of the output stage."""
+    return max(dot.channels, 4 * dot.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeights:
+    """A stack of K x N matrices of int8. Unsigned weights are stored less 128."""
+
+    dot: Dot
+    depth: int
+    columns: int
+    panels: Ref
+    """[matrix][panel][K / group][channel][group], with zeros past K and N."""
+    sums: Array
+    """[2][matrix][N], int32: each column's sum, and the sum of its negative weights."""
+    starts: Array | None = None
+    """[matrix][block] and one more: where each block's corrections start. None if there are none."""
+    entries: Array | None = None
+
+    def __str__(self) -> str:
+        count = 0 if self.entries is None else len(self.entries)
+        return f"{self.dot}" + (f" with {count} corrections" if count else "")
+
+    @property
+    def padded_depth(self) -> int:
+        return round_up(self.depth, self.dot.depth)
+
+    @property
+    def nbytes(self) -> int:
+        panels = self.sums.shape[1] * self.padded_depth * round_up(self.columns, self.dot.channels)
+        return panels + sum(part.nbytes for part in (self.sums, self.starts, self.entries) if part is not None)
+
+
+def pack_weights(isa: Isa, weights: Array, rows: int | None) -> PackedWeights:
+    """Pack 8-bit `weights` [matrices, K, N] for runs of about this many rows.
+
+    With `rows` None they are to be used once, so no time goes into analysing them.
+    """
+    candidates = [dot for dot in isa.dots if not dot.sums_in_int16]
+    if rows is not None and weights.size and len(isa.dots) > 1:
+        candidates = _fastest_first(isa, weights, max(rows, 1))
+    return next(filter(None, (pack_for(isa, dot, weights) for dot in candidates)))
+
+
+def _fastest_first(isa: Isa, weights: Array, rows: int) -> list[Dot]:
+    """By estimated time, from a sample of the columns. Exactness does not depend on the estimate."""
+    matrices, depth, columns = weights.shape
+    count = min(matrices * columns, max(8, _SAMPLE_WEIGHTS // depth))
+    matrix, column = np.divmod(np.linspace(0, matrices * columns - 1, count).astype(np.intp), columns)
+    sample = weights[matrix, :, column]
+    if sample.dtype == np.uint8:
+        sample = (sample ^ 0x80).view(np.int8)
+
+    def time(dot: Dot) -> float:
+        vectors = round_up(depth, dot.depth) * round_up(columns, dot.channels) / 32
+        dense = vectors * max(rows * dot.cost, dot.cost + dot.weight_cost)
+        entries = corrections.count_offenders(dot, sample) * columns / count if dot.sums_in_int16 else 0
+        if entries * corrections.ENTRY_BYTES > _MAX_OVERHEAD * depth * columns:
+            return np.inf
+        return dense + corrections.cost(isa, entries, rows, depth, columns) if entries else dense
+
+    return sorted(isa.dots, key=time)
+
+
+def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
+    """None if the strategy would need too many corrections."""
+    matrices, depth, columns = weights.shape
+    padded_depth, panels = round_up(depth, dot.depth), ceil_div(columns, dot.channels)
+    packed = Ref.to(aligned_empty(matrices * panels * dot.channels * padded_depth))
+    sums = np.zeros((2, matrices, panels * dot.channels), np.int32)
+    if weights.size:
+        Program([pack_step(isa, dot, View.of(weights), packed, Ref.to(sums), 1)], 0, 1).run()
+    sums = sums[..., :columns]
+    if not dot.sums_in_int16:
+        return PackedWeights(dot, depth, columns, packed, sums)
+
+    capacity = int(_MAX_OVERHEAD * weights.size / corrections.ENTRY_BYTES)
+    if not corrections.can_correct(isa, padded_depth):
+        capacity = 0
+    block_panels = block_channels(dot) // dot.channels
+    starts = np.empty(matrices * ceil_div(panels, block_panels) + 1, np.int64)
+    entries = np.empty((capacity, corrections.ENTRY_BYTES), np.uint8)
+    jit.function(corrections.Trim(isa, dot))(
+        packed.offset, matrices, panels, block_panels, padded_depth,
+        starts.ctypes.data, entries.ctypes.data, capacity,
+    )  # fmt: skip
+    if starts[-1] > capacity:
+        return None
+    listed = (starts, entries[: starts[-1]].copy()) if starts[-1] else (None, None)
+    return PackedWeights(dot, depth, columns, packed, sums, *listed)
+
+
+class _PackArguments(NamedTuple):
+    weights: Ref
+    matrices: int
+    depth: int
+    columns: int
+    matrix_stride: int
+    depth_stride: int
+    column_stride: int
+    packed: Ref
+    sums: Ref
+    padded_depth: int
+    panels: int
+    task_panels: int
+
+
+def pack_step(isa: Isa, dot: Dot, weights: View, packed: Ref, sums: Ref, threads: int) -> Step:
+    """Pack [matrices, K, N] with any strides. `sums` is as in `PackedWeights`, with N padded to a panel."""
+    matrices, depth, columns = weights.shape
+    panels = ceil_div(columns, dot.channels)
+    size = task_size(matrices * panels, depth * dot.channels / 8, threads)
+    arguments = _PackArguments(
+        weights.ref, *weights.shape, *weights.strides, packed, sums, round_up(depth, dot.depth), panels, size
+    )
+    kernel = Pack(isa, dot.group, dot.channels, flip=weights.dtype == np.uint8)
+    return Step(kernel, arguments, ceil_div(matrices * panels, size))
+
+
+@dataclass(frozen=True)
+class Pack(IsaKernel):
+    group: int
+    channels: int
+    flip: bool
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args = read(_PackArguments, arguments, buffers)
+        all_panels = args.matrices * args.panels
+        for index in loop(task * args.task_panels, jit.minimum((task + 1) * args.task_panels, all_panels)):
+            matrix, column = index // args.panels, index % args.panels * self.channels
+            source = args.weights.view(I8) + (matrix * args.matrix_stride + column * args.column_stride)
+            panel = args.packed.view(I8) + index * self.channels * args.padded_depth
+            for k in loop(0, args.padded_depth, self.group):
+                self._pack_group(
+                    source + k * args.depth_stride, args.depth_stride, args.column_stride,
+                    args.depth - k, args.columns - column, panel + k * self.channels,
+                )  # fmt: skip
+            sums = args.sums.view(I32) + index * self.channels
+            self._sum_columns(panel, args.padded_depth, sums, sums + all_panels * self.channels)
+
+    def _pack_group(
+        self, source: Pointer, depth_stride: Value, column_stride: Value, depth: Value, columns: Value, out: Pointer
+    ) -> None:
+        """`depth` and `columns` are what remains of the matrix."""
+        group, channels = self.group, self.channels
+
+        def signed(codes: Value) -> Value:
+            return codes ^ -128 if self.flip else codes
+
+        is_whole = (depth >= group) & (columns >= channels)
+        by_rows = is_whole & (column_stride == 1)
+        by_columns = is_whole & (depth_stride == 1) & ~by_rows
+        with when(by_rows):
+            rows = jit.concatenate([(source + depth_stride * k).load(channels) for k in range(group)])
+            order = [k * channels + channel for channel in range(channels) for k in range(group)]
+            out.store(signed(jit.shuffle(rows, rows, order)))
+        with when(by_columns):
+            for channel in range(channels):
+                (out + channel * group).store(signed((source + column_stride * channel).load(group)))
+        with when(~(by_rows | by_columns)):
+            out.store(jit.constant(I8.x(group * channels), 0))
+            for column in loop(0, jit.minimum(columns, channels)):
+                for k in loop(0, jit.minimum(depth, group)):
+                    out[column * group + k] = signed(source[k * depth_stride + column * column_stride])
+
+    def _sum_columns(self, panel: Pointer, depth: Value, sums: Pointer, negative_sums: Pointer) -> None:
+        lanes, pairs = self.isa.lanes, self.group // 2
+        ones = jit.constant(I16.x(2 * lanes), 1)
+        for channel in loop(0, self.channels, lanes // pairs):
+            total, negative = Var(jit.constant(I32.x(lanes), 0)), Var(jit.constant(I32.x(lanes), 0))
+            for k in loop(0, depth, self.group):
+                weights = (panel + (k * self.channels + channel * self.group)).load(2 * lanes).to(I16)
+                total += self.isa.multiply_pairs(weights, ones)
+                negative += self.isa.multiply_pairs(jit.minimum(weights, 0), ones)
+            for out, by_pair in ((sums, total.get()), (negative_sums, negative.get())):
+                for index, of_channel in enumerate(by_pair.split(pairs)):
+                    out[channel + index] = jit.fold(of_channel, operator.add)

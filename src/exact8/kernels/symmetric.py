@@ -1,0 +1,91 @@
+"""Symmetric quantization with one scale a row."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import F16, F32, I8, I16, I32, U16, Pointer, Type, Value, Var, loop, strips, when
+from exact8.numerics import ceil_div
+from exact8.runtime import Ref, Step, read
+
+from .base import IsaKernel, task_size
+from .formula import nearest_half_away
+from .view import View
+
+_LIMIT = 127.0
+# Below this, 127 / largest could overflow. Scaling a row by a power of two changes none of its codes.
+_TINY, _BOOST = 2.0**-100, 2.0**64
+
+
+class _Arguments(NamedTuple):
+    input: Ref
+    codes: Ref
+    scales: Ref
+    columns: int
+    first_row: int
+    end_row: int
+    task_rows: int
+
+
+@dataclass(frozen=True)
+class QuantizeRows(IsaKernel):
+    real: Type
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args = read(_Arguments, arguments, buffers)
+        bits = I16 if self.real == F16 else I32
+        first = args.first_row + task * args.task_rows
+        for row in loop(first, jit.minimum(args.end_row, first + args.task_rows)):
+            values, codes = args.input.view(bits) + row * args.columns, args.codes.view(I8) + row * args.columns
+            largest = self._to_float(self._largest_magnitude(values, args.columns))
+            is_usable = (largest > 0) & (largest < math.inf)
+            scale = jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
+            args.scales.view(bits)[row] = (self.isa.narrow_half(scale) if self.real == F16 else scale).view(bits)
+            with when(is_usable & (largest >= _TINY)):
+                self._quantize(values, codes, args.columns, [_LIMIT / largest], self._widths)
+            with when(is_usable & (largest < _TINY)):
+                boost = jit.constant(F32, _BOOST)
+                self._quantize(values, codes, args.columns, [boost, _LIMIT / (largest * boost)], (1,))
+            with when(~is_usable):
+                for column, lanes in strips(0, args.columns, self._widths):
+                    (codes + column).store(jit.constant(I8.x(lanes), 0))
+
+    @property
+    def _widths(self) -> tuple[int, ...]:
+        return 4 * self.isa.lanes, self.isa.lanes, 1
+
+    def _largest_magnitude(self, values: Pointer, columns: Value) -> Value:
+        """As bits. They order like the magnitudes, with NaN above infinity."""
+        bits = values.element
+        largest = {lanes: Var(jit.constant(bits.x(lanes), 0)) for lanes in self._widths}
+        for column, lanes in strips(0, columns, self._widths):
+            largest[lanes].set(jit.maximum(largest[lanes], (values + column).load(lanes) & bits.limits[1]))
+        wide, narrow, scalar = (variable.get() for variable in largest.values())
+        for part in wide.split(self.isa.lanes):
+            narrow = jit.maximum(narrow, part)
+        return jit.maximum(jit.fold(narrow, jit.maximum), scalar)
+
+    def _quantize(
+        self, values: Pointer, codes: Pointer, columns: Value, factors: list[Value], widths: tuple[int, ...]
+    ) -> None:
+        """Needs no clamp: two roundings cannot take 127 as far as 127.5."""
+        for column, lanes in strips(0, columns, widths):
+            scaled = self._to_float((values + column).load(lanes))
+            for factor in factors:
+                scaled = scaled * factor
+            (codes + column).store(self.isa.saturate(nearest_half_away(scaled), I8))
+
+    def _to_float(self, bits: Value) -> Value:
+        return self.isa.widen_half(bits.view(U16)) if self.real == F16 else bits.view(F32)
+
+
+def quantize_rows_step(isa: Isa, values: View, codes: Ref, scales: Ref, rows: range, threads: int) -> Step:
+    """`values` is dense. The codes have its shape, and the scales its type."""
+    columns = values.shape[-1]
+    size = task_size(len(rows), columns / 4 + 40, threads)
+    arguments = _Arguments(values.ref, codes, scales, columns, rows.start, rows.stop, size)
+    return Step(QuantizeRows(isa, Type.of(values.dtype)), arguments, ceil_div(len(rows), size))

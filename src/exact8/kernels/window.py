@@ -1,0 +1,167 @@
+"""A window that slides over NHWC images, and the kernel that copies what it covers into matrix rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from exact8.jit import U64, Pointer, Value, Var, loop, when
+from exact8.numerics import ceil_div
+from exact8.runtime import Ref, read
+
+from .base import IsaKernel
+from .view import View
+
+Pair: TypeAlias = tuple[int, int]
+
+
+class Axis(NamedTuple):
+    """The window along one axis of an image. Only `stride_bytes` is not in pixels."""
+
+    size: int
+    stride_bytes: int
+    out_size: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+
+class Geometry(NamedTuple):
+    image_bytes: int
+    y: Axis
+    x: Axis
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field is for the vertical axis and then the horizontal one."""
+
+    taps: Pair = (1, 1)
+    strides: Pair = (1, 1)
+    dilations: Pair = (1, 1)
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
+
+    def span(self, axis: int) -> int:
+        return (self.taps[axis] - 1) * self.dilations[axis] + 1
+
+    def same_padding(self, axis: int, size: int) -> Pair:
+        """Pads to an output of `ceil(size / stride)`. An odd pixel goes after."""
+        stride = self.strides[axis]
+        total = max((ceil_div(size, stride) - 1) * stride + self.span(axis) - size, 0)
+        return total // 2, total - total // 2
+
+    def out_size(self, axis: int, size: int) -> int:
+        return (size + sum(self.padding[axis]) - self.span(axis)) // self.strides[axis] + 1
+
+    def over(self, images: View) -> Geometry:
+        y, x = (
+            Axis(
+                images.shape[1 + axis], images.strides[1 + axis], self.out_size(axis, images.shape[1 + axis]),
+                self.taps[axis], self.strides[axis], self.dilations[axis], self.padding[axis][0],
+            )
+            for axis in range(2)
+        )  # fmt: skip
+        return Geometry(images.strides[0], y, x)
+
+
+class Position(NamedTuple):
+    """Where the window is for one output pixel. Its corner may lie in the padding."""
+
+    pixel: Value
+    corner: Pointer
+    top: Value
+    left: Value
+
+
+def positions(geometry: Any, images: Pointer, first: Value, count: Value) -> Iterator[Position]:
+    """In a kernel, loop over `count` output pixels in row-major order. `pixel` counts from 0."""
+    y_axis, x_axis = geometry.y, geometry.x
+    line = first // x_axis.out_size
+    image, y, x = Var(line // y_axis.out_size), Var(line % y_axis.out_size), Var(first % x_axis.out_size)
+    for pixel in loop(0, count):
+        top, left = y * y_axis.stride - y_axis.padding, x * x_axis.stride - x_axis.padding
+        offset = image * geometry.image_bytes + top * y_axis.stride_bytes + left * x_axis.stride_bytes
+        yield Position(pixel, images + offset, top, left)
+        x += 1
+        with when(x == x_axis.out_size):
+            x.set(0)
+            y += 1
+            with when(y == y_axis.out_size):
+                y.set(0)
+                image += 1
+
+
+def is_inside(axis: Any, start: Value, tap: Value | int) -> Value:
+    return (start + tap * axis.dilation).to(U64) < axis.size.to(U64)
+
+
+def is_all_inside(axis: Any, start: Value) -> Value:
+    return is_inside(axis, start, 0) & is_inside(axis, start, axis.taps - 1)
+
+
+def tap_bytes(axis: Any) -> Value:
+    step: Value = axis.dilation * axis.stride_bytes
+    return step
+
+
+class Patches(NamedTuple):
+    geometry: Geometry
+    tap_bytes: int
+    """How much to copy from each pixel."""
+    padding: Ref
+    """The byte that stands for zero."""
+
+
+@dataclass(frozen=True)
+class CopyPatches(IsaKernel):
+    """Writes one row for each output pixel, holding its taps in order."""
+
+    flip: bool
+    """Turn signed codes into unsigned or back, which moves them by 128."""
+
+    def emit(
+        self, arguments: Pointer, buffers: Pointer, images: Pointer, first: Value, count: Value,
+        rows: Pointer, pitch: Value,
+    ) -> None:  # fmt: skip
+        patches = read(Patches, arguments, buffers)
+        y_axis, x_axis, size = patches.geometry.y, patches.geometry.x, patches.tap_bytes
+        padding = patches.padding.load()
+        taps_adjoin, line_bytes = (tap_bytes(x_axis) == size) | (x_axis.taps == 1), x_axis.taps * size
+        for position in positions(patches.geometry, images, first, count):
+            in_one_piece = taps_adjoin & is_all_inside(x_axis, position.left)
+            for y_tap in loop(0, y_axis.taps):
+                source = position.corner + y_tap * tap_bytes(y_axis)
+                line = rows + (position.pixel * pitch + y_tap * line_bytes)
+                has_line = is_inside(y_axis, position.top, y_tap)
+                with when(has_line & in_one_piece):
+                    self._copy(line, line_bytes, source)
+                with when(~(has_line & in_one_piece)):
+                    for x_tap in loop(0, x_axis.taps):
+                        has_pixel = has_line & is_inside(x_axis, position.left, x_tap)
+                        with when(has_pixel):
+                            self._copy(line + x_tap * size, size, source + x_tap * tap_bytes(x_axis))
+                        with when(~has_pixel):
+                            self._write(line + x_tap * size, size, lambda _, lanes: padding.splat(lanes))
+
+    def _copy(self, destination: Pointer, size: Value, source: Pointer) -> None:
+        self._write(destination, size, lambda offset, lanes: (source + offset).load(lanes))
+
+    def _write(self, destination: Pointer, size: Value, get: Callable[[Value, int], Value]) -> None:
+        """Uses the widest move that fits. The last one overlaps its neighbour rather than pass the end."""
+
+        def move(offset: Value, lanes: int) -> None:
+            codes = get(offset, lanes)
+            (destination + offset).store(codes ^ 0x80 if self.flip else codes)
+
+        def write(lanes: int) -> None:
+            with when(size >= lanes):
+                for offset in loop(0, size - lanes, lanes):
+                    move(offset, lanes)
+                move(size - lanes, lanes)
+            if lanes > 1:
+                with when(size < lanes):
+                    write(lanes // 2 if lanes > 4 else 1)
+
+        write(4 * self.isa.lanes)

@@ -1,0 +1,58 @@
+"""Scales, zero points and overflow bounds. docs/arithmetic.md derives how they are used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+Rounding: TypeAlias = Literal["half_even", "half_away"]
+
+INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """What a tensor's codes stand for: `real = scale * (code - zero_point)`.
+
+    `scale` and `zero_point` are each one number, or a vector with a value for each index along `axis`.
+    By default that is the channel axis: the last one, or the weights' output channels.
+    The layer that is given a Quantization checks it.
+    """
+
+    scale: ArrayLike = 1.0
+    zero_point: ArrayLike = 0
+    axis: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """A checked quantization: a float64 scale and an int64 zero point that broadcast against the tensor."""
+
+    dtype: DType
+    scale: Array
+    zero_point: Array
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        info = np.iinfo(self.dtype)
+        return int(info.min), int(info.max)
+
+    @property
+    def reach(self) -> int:
+        """The largest magnitude of `code - zero_point`."""
+        low, high = self.limits
+        return max(int(self.zero_point.max(initial=low)) - low, high - int(self.zero_point.min(initial=high)))
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple

@@ -1,0 +1,71 @@
+"""What the runtime needs from the processor: its count, a spin hint, and the float control register."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from exact8 import jit
+from exact8.jit import I32, I64
+
+_X86_DEFAULT_MXCSR = 0x1F80
+_ARM_ISB_FULL_SYSTEM = 15
+
+
+@functools.cache
+def usable_cpus() -> int:
+    """The CPUs that this process may run on, capped by its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([count, *cgroup_quotas(Path("/"))]))
+
+
+def cgroup_quotas(root: Path) -> Iterator[int]:
+    """The CPU limit of each control group around this process that has one, in whole CPUs."""
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except (OSError, ValueError):
+        return
+    for _, controllers, group in memberships:
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                text = " ".join((root / mount / folder / file).read_text() for file in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def spin_hint(architecture: str) -> None:
+    if architecture == "x86_64":
+        jit.effect("x86.sse2.pause")
+    elif architecture == "aarch64":  # Most Arm cores ignore `yield`, while `isb` does wait.
+        jit.effect("aarch64.isb", jit.constant(I32, _ARM_ISB_FULL_SYSTEM))
+
+
+@contextlib.contextmanager
+def default_float_control(architecture: str) -> Iterator[None]:
+    """Round to nearest and keep subnormals, whatever another library left set on this thread."""
+    if architecture == "x86_64":
+        saved, default = jit.stack(I32), jit.stack(I32)
+        default.store(_X86_DEFAULT_MXCSR)
+        jit.effect("x86.sse.stmxcsr", saved)
+        jit.effect("x86.sse.ldmxcsr", default)
+        yield
+        jit.effect("x86.sse.ldmxcsr", saved)
+    elif architecture == "aarch64":
+        previous = jit.intrinsic("aarch64.get.fpcr", I64)
+        jit.effect("aarch64.set.fpcr", jit.constant(I64, 0))
+        yield
+        jit.effect("aarch64.set.fpcr", previous)
+    else:
+        yield

@@ -1,0 +1,106 @@
+"""The process's worker threads. Each spins in native code while there is work, and then sleeps in Python."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import threading
+import time
+
+import numpy as np
+
+from exact8 import jit
+
+from .cpu import usable_cpus
+from .records import aligned_empty
+from .scheduler import MAX_THREADS, STATE_WORDS, Work
+
+# Long enough to bridge the Python between two calls, since waking a sleeper costs as much as a small layer.
+_SPIN_SECONDS = 1e-3
+_CALIBRATION_SPINS = 500
+
+
+def resolve_threads(threads: int | None) -> int:
+    """The argument if given, else `EXACT8_THREADS`, else the CPUs that this process may use."""
+    name = "threads"
+    if threads is None:
+        name = "EXACT8_THREADS"
+        text = os.environ.get(name, "").strip()
+        if not text:
+            return min(usable_cpus(), MAX_THREADS)
+        if not text.isdecimal():
+            raise ValueError(f"{name} must be a whole number, not {text!r}")
+        threads = int(text)
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
+        raise TypeError(f"{name} must be an integer, not {type(threads).__name__}")
+    if not 1 <= threads <= MAX_THREADS:
+        raise ValueError(f"{name} must be from 1 to {MAX_THREADS}, not {threads}")
+    return operator.index(threads)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._state = _new_state()
+        # Never freed: a worker may still be spinning on it while the interpreter exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
+        self.address: int = self._state.ctypes.data
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the workers and their work: a forked child has neither."""
+        self._state.fill(0)
+        self._alarms: list[threading.Event] = []
+        self._growing = threading.Lock()
+
+    def wake(self, threads: int) -> None:
+        """Have `threads - 1` workers look for work. One that dozes off just now only misses this run."""
+        if len(self._alarms) < threads - 1:
+            self._grow(threads - 1)
+        for alarm in self._alarms[: threads - 1]:
+            if not alarm.is_set():
+                alarm.set()
+
+    def _grow(self, workers: int) -> None:
+        with self._growing:
+            patience = _spins_in(_SPIN_SECONDS)
+            for thread in range(len(self._alarms) + 1, workers + 1):
+                alarm = threading.Event()
+                # A worker without a CPU of its own would spin on one that has work to do.
+                spins = patience if thread < usable_cpus() else patience // 50 + 1
+                worker = threading.Thread(
+                    target=self._work, args=(thread, spins, alarm), name=f"exact8-{thread}", daemon=True
+                )
+                try:
+                    worker.start()
+                except RuntimeError:  # No more threads are to be had. The others take this one's tasks.
+                    return
+                self._alarms.append(alarm)
+
+    def _work(self, thread: int, patience: int, alarm: threading.Event) -> None:
+        work = jit.function(Work(jit.host_architecture()))
+        while alarm.wait():
+            work(self.address, thread, patience)
+            alarm.clear()
+
+
+def _new_state() -> np.ndarray:
+    state = aligned_empty(STATE_WORDS, np.int64)
+    state.fill(0)
+    return state
+
+
+def _spins_in(seconds: float) -> int:
+    """A spin takes from 10 to 150 cycles depending on the CPU, and native code has no portable clock."""
+    work, idle_state = jit.function(Work(jit.host_architecture())), _new_state()
+    timings = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work(idle_state.ctypes.data, 1, _CALIBRATION_SPINS)
+        timings.append(time.perf_counter() - start)
+    return max(_CALIBRATION_SPINS, int(_CALIBRATION_SPINS * seconds / max(min(timings), 1e-7)))
+
+
+POOL = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.reset)

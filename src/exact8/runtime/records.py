@@ -1,0 +1,102 @@
+"""How Python hands arguments to kernels.
+
+A record is a NamedTuple of integers and addresses, laid out as 64-bit words. It is written once and
+shared by every run, so an address that differs between runs names a buffer, and each run brings its own
+table of where the buffers are.
+"""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from exact8 import jit
+from exact8.jit import I64, Kernel, Pointer, Value
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An offset in bytes into a buffer. Buffer 0 starts at address zero, and so covers all memory."""
+
+    buffer: int = 0
+    offset: int = 0
+    owner: object = field(default=None, compare=False, repr=False)
+    """Keeps the memory alive."""
+
+    @staticmethod
+    def to(array: NDArray[Any]) -> Ref:
+        return Ref(0, array.ctypes.data, array)
+
+    @staticmethod
+    def code(kernel: Kernel) -> Ref:
+        return Ref(0, jit.address(kernel))
+
+    @staticmethod
+    def record(fields: Iterable[Any]) -> Ref:
+        """Write integers, addresses and tuples of them, in order."""
+        words: list[int] = []
+        owners: list[object] = []
+
+        def write(item: Any) -> None:
+            if isinstance(item, Ref):
+                words.extend((item.buffer, item.offset))
+                owners.append(item.owner)
+            elif isinstance(item, tuple):
+                for member in item:
+                    write(member)
+            else:
+                words.append(item)
+
+        write(tuple(fields))
+        array = np.array(words, np.int64)
+        return Ref(0, array.ctypes.data, (array, owners))
+
+    def __add__(self, offset: int) -> Ref:
+        return Ref(self.buffer, self.offset + offset, self.owner)
+
+    def __deepcopy__(self, memo: object) -> Ref:
+        return self  # A copy of the owner would not keep this address alive.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a prepared layer holds addresses in this process; configure it where it will run")
+
+
+def read(layout: type, records: Pointer, buffers: Pointer, index: Value | int = 0) -> Any:
+    """In a kernel, load one of an array of records: integers become Values, and addresses Pointers."""
+    words = records.view(I64) + index * _word_count(layout)
+    loaded = SimpleNamespace()
+    for name, kind in _fields(layout).items():
+        if kind is int:
+            setattr(loaded, name, words[0])
+        elif kind is Ref:
+            setattr(loaded, name, (buffers.view(I64) + words[0]).load_pointer() + words[1])
+        else:
+            setattr(loaded, name, read(kind, words, buffers))
+        words += _word_count(kind)
+    return loaded
+
+
+@functools.cache
+def _fields(layout: type) -> dict[str, type]:
+    return typing.get_type_hints(layout)
+
+
+def _word_count(kind: type) -> int:
+    return 1 if kind is int else 2 if kind is Ref else sum(map(_word_count, _fields(kind).values()))
+
+
+def aligned_empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+    """An array that starts on a cache line."""
+    size = count * np.dtype(dtype).itemsize
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size].view(dtype)

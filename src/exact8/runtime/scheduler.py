@@ -1,0 +1,146 @@
+"""The native side of the thread pool.
+
+The caller deals each step's tasks into one queue a thread, as contiguous ranges, so that neighbouring
+tasks and the same rows of the next step stay on one core. A thread drains its own queue from the front
+and then the others from the back. A step ends when its tasks are done, so a worker that is asleep or
+descheduled delays nothing that it has not claimed.
+
+A thread reads the step only after it has claimed a task. The step cannot end before that task does, so
+what it reads is stable.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exact8 import jit
+from exact8.jit import BOOL, I64, Kernel, Pointer, Target, Value, Var, loop, when, while_
+
+from . import cpu
+from .records import CACHE_LINE, Ref, read
+
+MAX_THREADS = 1024
+MAX_TASKS = (1 << 24) - 1
+
+# The pool's state, in words. What different threads write is two cache lines apart, as lines load in pairs.
+_APART = 2 * CACHE_LINE // 8
+_BUSY, _UNFINISHED, _EPOCH, _QUEUES = (index * _APART for index in range(4))
+_THREADS, _TASK, _ARGUMENTS, _BUFFERS, _SCRATCH, _SCRATCH_STRIDE = range(_EPOCH + 1, _EPOCH + 7)
+STATE_WORDS = _QUEUES + MAX_THREADS * _APART
+
+# A queue is one word, so that one atomic operation checks the thread limit and claims a task.
+_END_SHIFT, _LIMIT_SHIFT = 24, 48
+
+
+class StepRecord(NamedTuple):
+    task: Ref
+    arguments: Ref
+    task_count: int
+
+
+class ProgramRecord(NamedTuple):
+    steps: Ref
+    step_count: int
+    threads: int
+    scratch: Ref
+    scratch_stride: int
+
+
+@dataclass(frozen=True)
+class _SchedulerKernel(Kernel):
+    architecture: str
+
+    @property
+    def target(self) -> Target:
+        return Target(self.architecture)
+
+
+@dataclass(frozen=True)
+class RunProgram(_SchedulerKernel):
+    """Runs every step. While another caller has the pool, this one works alone rather than wait."""
+
+    def emit(self, record: Pointer, buffers: Pointer, pool: Pointer) -> None:
+        program, state = read(ProgramRecord, record, buffers), pool.view(I64)
+        with cpu.default_float_control(self.architecture):
+            for index in loop(0, program.step_count):
+                step = read(StepRecord, program.steps, buffers, index)
+                threads = jit.minimum(program.threads, step.task_count)
+                shared = Var(threads > 1)
+                with when(shared):
+                    shared.set((state + _BUSY).compare_and_swap(0, 1))
+                with when(shared):
+                    (state + _TASK).store_pointer(step.task)
+                    (state + _ARGUMENTS).store_pointer(step.arguments)
+                    (state + _BUFFERS).store_pointer(buffers)
+                    (state + _SCRATCH).store_pointer(program.scratch)
+                    state[_SCRATCH_STRIDE] = program.scratch_stride
+                    self._share(state, step.task_count, threads)
+                    (state + _BUSY).store_release(0)
+                with when(~shared):
+                    _forget(program.scratch)
+                    for task in loop(0, step.task_count):
+                        step.task.call(step.arguments, buffers, task, program.scratch)
+
+    def _share(self, state: Pointer, tasks: Value, threads: Value) -> None:
+        (state + _UNFINISHED).store_release(tasks)
+        for thread in loop(0, threads):
+            first, end = tasks * thread // threads, tasks * (thread + 1) // threads
+            _queue(state, thread).store_release(first | (end << _END_SHIFT) | (threads << _LIMIT_SHIFT))
+        (state + _THREADS).store_release(threads)
+        (state + _EPOCH).store_release(state[_EPOCH] + 1)
+        _drain(state, jit.constant(I64, 0), threads)
+        for _ in while_(lambda: (state + _UNFINISHED).load_acquire() != 0):
+            cpu.spin_hint(self.architecture)
+
+
+@dataclass(frozen=True)
+class Work(_SchedulerKernel):
+    """A worker's loop. It returns after `patience` spins in a row with no step that it may join."""
+
+    def emit(self, pool: Pointer, thread: Value, patience: Value) -> None:
+        state = pool.view(I64)
+        seen, idle = Var(-1), Var(0)
+        with cpu.default_float_control(self.architecture):
+            for _ in while_(lambda: idle < patience):
+                epoch = (state + _EPOCH).load_acquire()
+                with when(epoch != seen):
+                    seen.set(epoch)
+                    threads = (state + _THREADS).load_acquire()
+                    with when(thread < threads):
+                        _drain(state, thread, threads)
+                        idle.set(0)
+                cpu.spin_hint(self.architecture)
+                idle += 1
+
+
+def _queue(state: Pointer, thread: Value) -> Pointer:
+    return state + (_QUEUES + thread * _APART)
+
+
+def _forget(scratch: Pointer) -> None:
+    """Clear the word in which a task may note what it left in scratch for the step's next task."""
+    scratch.view(I64).store(-1)
+
+
+def _drain(state: Pointer, thread: Value, threads: Value) -> None:
+    # Reported only at the end. Until then the step cannot finish, so all tasks done here are of one step.
+    done = Var(0)
+    for distance in loop(0, threads):
+        is_own = distance == 0
+        queue = _queue(state, (thread + distance) % threads)
+        is_open = Var(jit.constant(BOOL, 1))
+        for _ in while_(is_open.get):
+            word = queue.load_acquire()
+            first, end = word & MAX_TASKS, (word >> _END_SHIFT) & MAX_TASKS
+            is_open.set((first < end) & (thread < (word >> _LIMIT_SHIFT)))
+            rest = jit.select(is_own, word + 1, word - (1 << _END_SHIFT))
+            with when(is_open), when(queue.compare_and_swap(word, rest)):
+                scratch = (state + _SCRATCH).load_pointer() + thread * state[_SCRATCH_STRIDE]
+                with when(done == 0):
+                    _forget(scratch)
+                task, arguments, buffers = ((state + at).load_pointer() for at in (_TASK, _ARGUMENTS, _BUFFERS))
+                task.call(arguments, buffers, jit.select(is_own, first, end - 1), scratch)
+                done += 1
+    with when(done > 0):
+        (state + _UNFINISHED).atomic_add(-done)
