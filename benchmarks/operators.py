@@ -3,7 +3,7 @@
     python benchmarks/operators.py [--threads 2] [--only conv]
 
 Both engines are called from Python, allocate their result, and include input packing and the output stage.
-ONNX Runtime's convolutions are given NHWC, as inside a network, so it is charged no change of layout.
+ONNX Runtime's convolutions stand between transposes that cancel its own, so it pays for no change of layout.
 """
 
 from __future__ import annotations
@@ -71,9 +71,18 @@ def matmuls() -> Iterator[Case]:
         for depth, columns in shapes:
             weights, scales = real_weights(model, (depth, columns), 1)
             bias, scale, zero = RANDOM.normal(size=columns).astype(np.float32), np.float32(0.02), np.uint8(120)
-            constants = {"w": weights, "as": scale, "ws": scales, "az": zero, "wz": np.zeros(columns, np.int8), "b": bias}
+            constants = {
+                "w": weights,
+                "as": scale,
+                "ws": scales,
+                "az": zero,
+                "wz": np.zeros(columns, np.int8),
+                "b": bias,
+            }
             node = make_node("MatMulIntegerToFloat", ["a", *constants], ["y"], domain="com.microsoft")
-            operator = exact8.MatMul(a_quant=Quantization(scale, zero), b_quant=Quantization(scales), out_dtype="float32")
+            operator = exact8.MatMul(
+                a_quant=Quantization(scale, zero), b_quant=Quantization(scales), out_dtype="float32"
+            )
             for rows in (1, 16, 128):
                 feeds = {"a": codes(rows, depth)}
                 layer, peer = operator.configure(feeds["a"], weights, bias), small_model([node], feeds, constants)
@@ -91,11 +100,11 @@ def convolutions() -> Iterator[Case]:
             "cs": step, "cz": np.uint8(128), "b": bias, "ss": step * np.float32(0.7), "ys": step * np.float32(1.3),
         }  # fmt: skip
         nodes = [
-            make_node(
-                "QLinearConv", ["x", "xs", "zero", "w", "ws", "wz", "cs", "cz", "b"], ["c"],
-                domain="com.microsoft", channels_last=1, pads=[kernel // 2] * 4,
-            ),
-            make_node("QLinearAdd", ["c", "cs", "cz", "summand", "ss", "zero", "ys", "zero"], ["y"], domain="com.microsoft"),
+            make_node("Transpose", ["x"], ["xt"], perm=[0, 3, 1, 2]),
+            make_node("Transpose", ["summand"], ["st"], perm=[0, 3, 1, 2]),
+            make_node("QLinearConv", ["xt", "xs", "zero", "w", "ws", "wz", "cs", "cz", "b"], ["c"], pads=[kernel // 2] * 4),
+            make_node("QLinearAdd", ["c", "cs", "cz", "st", "ss", "zero", "ys", "zero"], ["yt"], domain="com.microsoft"),
+            make_node("Transpose", ["yt"], ["y"], perm=[0, 2, 3, 1]),
         ]  # fmt: skip
         layer = exact8.Conv2D(
             x_quant=Quantization(constants["xs"]), weight_quant=Quantization(scales), padding="SAME", relu=True,
@@ -170,9 +179,14 @@ def fixed_costs(rounds: int) -> None:
     print_row(["Call of a 1 x 16 x 16 matmul, µs", times.median("exact8") * 1e6, times.median("peer") * 1e6])
 
     feeds, weights = {"a": codes(128, 768)}, real_weights("distilbert", (768, 3072), 1)[0]
-    model, configure = small_model([node], feeds, {"w": weights}), lambda: exact8.MatMul().configure(feeds["a"], weights)
+    model, configure = (
+        small_model([node], feeds, {"w": weights}),
+        lambda: exact8.MatMul().configure(feeds["a"], weights),
+    )
     times = race({"exact8": configure, "peer": lambda: onnxruntime_session(model, 1)}, rounds)
-    print_row(["Packing 768 x 3072 (the peer: a session), ms", times.median("exact8") * 1e3, times.median("peer") * 1e3])
+    print_row(
+        ["Packing 768 x 3072 (the peer: a session), ms", times.median("exact8") * 1e3, times.median("peer") * 1e3]
+    )
     print_row(["Packed size over the weights' size", configure().weight_bytes / weights.nbytes, ""])
 
 

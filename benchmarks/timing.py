@@ -66,4 +66,6 @@ def print_header(columns: Sequence[str]) -> None:
 
 
 def print_row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )

@@ -79,9 +79,7 @@ def _build(name: str, variant: str, images: Path | None, target: Path) -> None:
             _quantize_dynamic(model_path(name, "optimized"), target, ["MatMul", "Attention"])
 
 
-def _export(
-    model: "torch.nn.Module", example: dict[str, "torch.Tensor"], axes: dict[int, str], target: Path
-) -> None:
+def _export(model: "torch.nn.Module", example: dict[str, "torch.Tensor"], axes: dict[int, str], target: Path) -> None:
     """Export a `transformers` classifier with its logits as the only output; `axes` are left dynamic."""
     import torch
 

@@ -69,8 +69,7 @@ class SignTransfer(Dot):
     vectors = 2
     activations = I8
     adds_negative_weights = True
-    cost = 1.2
-    weight_cost = 0.4
+    cost = 1.22
 
     def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
         weights = groups[0].load(32)
@@ -91,9 +90,9 @@ class Avx2(Isa):
     dots = (
         SignTransfer(),
         Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),
-        Int16Chain(chain=2, rows=3, vectors=2, cost=0.83),
-        Int16Chain(chain=3, rows=8, vectors=1, cost=0.75),
-        Int16Chain(chain=4, rows=8, vectors=1, cost=0.72),
+        Int16Chain(chain=2, rows=3, vectors=2, cost=0.85),
+        Int16Chain(chain=3, rows=8, vectors=1, cost=0.83),
+        Int16Chain(chain=4, rows=8, vectors=1, cost=0.8),
     )
 
     @property

@@ -42,8 +42,6 @@ class Dot(ABC):
     """If set, each sum comes out with its channel's negative weights added, and packing takes them off."""
     cost: float = 1.0
     """Time for 32 products, in the unit of this instruction set's other costs."""
-    weight_cost: float = 0.0
-    """Time to load 32 weights, which a tile of few rows cannot hide."""
 
     @property
     def channels(self) -> int:

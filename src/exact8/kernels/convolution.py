@@ -52,6 +52,8 @@ class ConvolutionWeights:
         if isinstance(self.source, DepthwiseWeights):
             return depthwise_step(isa, images, window, padding, self.source, pixels, output, threads)
         tap_bytes, group = images.shape[3] // self.groups * images.dtype.itemsize, np.arange(self.groups)
-        planes = Plane.table(group * tap_bytes, group, pixels.start, pixels.stop, 0, group * self.source.weights.columns)
+        planes = Plane.table(
+            group * tap_bytes, group, pixels.start, pixels.stop, 0, group * self.source.weights.columns
+        )
         activations = Activations(images.ref, images.dtype, window.over(images), tap_bytes, padding)
         return gemm_step(isa, activations, self.source, planes, output, threads)

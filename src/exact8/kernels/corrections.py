@@ -33,7 +33,7 @@ _MAX_DEPTH = 2 << 16
 _MAX_VECTORS = 4
 
 # In the unit of `Dot.cost`, for each vector of rows.
-_APPLY_COST = 1.3
+_APPLY_COST = 1.45
 _DECODE_COST = 1.0
 _TRANSPOSE_COST = 2.0
 

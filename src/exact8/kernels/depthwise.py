@@ -149,7 +149,9 @@ def point_at_taps(
 
 def tap_offsets(geometry: Geometry) -> Array:
     """Each tap's distance in bytes from the window's corner, with a 0 to make their number even."""
-    y, x = (np.arange(axis.taps, dtype=np.int64) * (axis.dilation * axis.stride_bytes) for axis in (geometry.y, geometry.x))
+    y, x = (
+        np.arange(axis.taps, dtype=np.int64) * (axis.dilation * axis.stride_bytes) for axis in (geometry.y, geometry.x)
+    )
     offsets = np.add.outer(y, x).ravel()
     return np.pad(offsets, (0, offsets.size % 2))
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, I32, I64, U16, Pointer, Type, Value, Var, loop, strips, when, while_
+from exact8.jit import F16, I32, I64, U16, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Shape, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
 
 from .base import IsaKernel, task_size
-from .formula import OPERATIONS, Instruction, Term, linearize
+from .formula import OPERATIONS, ROW_SUM, Instruction, Term, linearize
 from .view import View, merge_axes
 
 
@@ -48,16 +49,25 @@ class _Operand(NamedTuple):
     row_stride: int
 
 
-def evaluate(evaluator: Any, buffers: Pointer, tile: Tile, sums: Pointer, pitch: Value | int, row_sums: Pointer) -> None:
+def evaluate(
+    evaluator: Any, buffers: Pointer, tile: Tile, sums: Pointer, pitch: Value | int, row_sums: Pointer
+) -> None:
     """In a kernel, finish a tile whose accumulators are at `sums`, with rows `pitch` elements apart."""
     evaluator.code.call(evaluator.arguments, buffers, *tile, sums, pitch, row_sums)
+
+
+class Varies(IntEnum):
+    """How often a value changes. It is computed no more often than that."""
+
+    NEVER = 0
+    BY_ROW = 1
+    BY_COLUMN = 2
 
 
 @dataclass(frozen=True)
 class Evaluate(IsaKernel):
     instructions: tuple[Instruction, ...]
-    varies: tuple[str, ...]
-    """For each load: "never", by "row" alone, or by "column" too."""
+    loads_vary: tuple[Varies, ...]
 
     def emit(
         self, arguments: Pointer, buffers: Pointer, first_row: Value, rows: Value, first_column: Value,
@@ -67,7 +77,7 @@ class Evaluate(IsaKernel):
         types = [step.type for step in self.instructions if step.operation == "load"]
         types.append(self.instructions[-1].type)
         operands = [read(_Operand, layout.operands, buffers, index) for index in range(len(types))]
-        scalars = {i: _load(operands[i].data, types[i], 1) for i, v in enumerate(self.varies) if v == "never"}
+        scalars = self._compute(Varies.NEVER, {}, [operand.data for operand in operands], sums)
 
         done = Var(0)
         for _ in while_(lambda: done < rows):
@@ -78,39 +88,42 @@ class Evaluate(IsaKernel):
             for lanes in (4 * self.isa.lanes, self.isa.lanes, 1):
                 end = columns - (columns - covered) % lanes
                 with when(covered < end):
-                    for row in loop(0, count):
+                    splats = _splat(scalars, lanes)
+                    for row in loop(done.get(), done + count):
                         starts = [
-                            operand.data + (offset + (inner + row) * operand.row_stride)
+                            operand.data + (offset + (inner + row - done) * operand.row_stride)
                             for operand, offset in zip(operands, offsets, strict=True)
                         ]
-                        fixed = {i: _load(starts[i], types[i], 1) for i, v in enumerate(self.varies) if v == "row"}
+                        of_row = self._compute(Varies.BY_ROW, scalars, starts, row_sums.view(I32) + row)
+                        known = _splat(of_row, lanes) | splats
                         for column in loop(covered, end, lanes):
                             at = [s + (first_column + column) * t.size for s, t in zip(starts, types, strict=True)]
-                            loads = [
-                                (scalars | fixed)[i] if v != "column" else _load(at[i], types[i], lanes)
-                                for i, v in enumerate(self.varies)
-                            ]
-                            tile_row = done + row
-                            accumulators = sums.view(I32) + (tile_row * pitch + column)
-                            result = self._compute(loads, accumulators, row_sums.view(I32) + tile_row, lanes)
-                            _store(at[-1], result)
+                            accumulators = sums.view(I32) + (row * pitch + column)
+                            values = self._compute(Varies.BY_COLUMN, known, at, accumulators, lanes)
+                            _store(at[-1], values[len(self.instructions) - 1])
                 covered.set(end)
             done += count
 
-    def _compute(self, loads: list[Value], accumulators: Pointer, row_sum: Pointer, lanes: int) -> Value:
-        """A value stays a scalar for as long as it is the same in every lane."""
-        next_load = iter(loads)
-        values: list[Value] = []
-        for operation, type, inputs in self.instructions:
+    def _compute(
+        self, level: Varies, known: dict[int, Value], operands: list[Pointer], sums: Pointer, lanes: int = 1
+    ) -> dict[int, Value]:
+        """Add every value that can be had at this level. `sums` is the row's sum, or the accumulators."""
+        values, loads = dict(known), zip(operands, self.loads_vary, strict=False)
+        for index, (operation, type, inputs) in enumerate(self.instructions):
             if operation == "load":
-                values.append(next(next_load))
-            elif operation == "accumulator":
-                values.append(accumulators.load(lanes))
-            elif operation == "row_sum":
-                values.append(row_sum.load())
-            else:
-                values.append(OPERATIONS[operation](self.isa, type, *(values[index] for index in inputs)))
-        return values[-1].splat(lanes)
+                address, varies = next(loads)
+                if varies == level:
+                    values[index] = _load(address, type, lanes)
+            elif not inputs:
+                if level == (Varies.BY_ROW if operation == ROW_SUM.operation else Varies.BY_COLUMN):
+                    values[index] = sums.view(type).load(lanes)
+            elif index not in values and all(source in values for source in inputs):
+                values[index] = OPERATIONS[operation](self.isa, type, *(values[source] for source in inputs))
+        return values
+
+
+def _splat(values: dict[int, Value], lanes: int) -> dict[int, Value]:
+    return {index: value.splat(lanes) for index, value in values.items()}
 
 
 def _outer_offsets(layout: Any, outer: Value, operands: int) -> list[Var]:
@@ -156,7 +169,7 @@ def _evaluator(
         if along[-1] not in (0, view.dtype.itemsize):
             raise ValueError(f"an operand has a stride of {along[-1]} bytes between columns")
         is_scalar = view.shape == () or (shape[-1] > 1 and not any(along))
-        varies.append("never" if is_scalar else "column" if along[-1] or shape[-1] == 1 else "row")
+        varies.append(Varies.NEVER if is_scalar else Varies.BY_COLUMN if along[-1] or shape[-1] == 1 else Varies.BY_ROW)
     sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])
     operands = Ref.record(_Operand(view.ref, along[-1]) for view, along in zip(views, row_strides, strict=True))
     outer_axes = Ref.record(
@@ -186,7 +199,9 @@ class Map(IsaKernel):
             column = position % args.columns
             columns = jit.minimum(args.columns - column, end - position)
             rows = jit.select(columns == args.columns, (end - position) // args.columns, 1)
-            evaluate(args.evaluator, buffers, Tile(position // args.columns, rows, column, columns), scratch, 0, scratch)
+            evaluate(
+                args.evaluator, buffers, Tile(position // args.columns, rows, column, columns), scratch, 0, scratch
+            )
             position += rows * columns
 
 

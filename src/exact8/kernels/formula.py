@@ -93,8 +93,7 @@ def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:
         else:
             positions.setdefault(pending.pop(), len(positions))
     instructions = tuple(
-        Instruction(term.operation, term.type, tuple(positions[source] for source in term.inputs))
-        for term in positions
+        Instruction(term.operation, term.type, tuple(positions[source] for source in term.inputs)) for term in positions
     )
     return instructions, [term.view for term in positions if term.view is not None]
 
@@ -153,6 +152,9 @@ def _rounder(type: Type) -> float:
     return 1.5 * 2.0 ** (23 if type.element == F32 else 52)
 
 
+ROUNDER_BITS = int(np.float32(_rounder(F32)).view(np.int32))
+
+
 @operation
 def round_half_even(_isa: Isa, type: Type, x: Value) -> Value:
     """For magnitudes up to 2^22 in float32, or 2^51 in float64."""
@@ -173,10 +175,10 @@ def nearest_half_away(x: Value) -> Value:
 
 
 @operation
-def to_codes(isa: Isa, type: Type, x: Value, floor: Value, zero_point: Value) -> Value:
+def to_codes(isa: Isa, type: Type, x: Value, floor: Value, offset: Value) -> Value:
     """`saturate(round_half_even(max(x, floor)) + zero_point)`, for a floor from -2^22 on. NaN is `floor`.
 
     The bits of `x + rounder` count the integers, and go on rising with `x` up to infinity.
+    `offset` is the zero point less `ROUNDER_BITS`.
     """
-    rounder = jit.constant(F32, _rounder(F32))
-    return isa.saturate((jit.maximum(x, floor) + rounder).view(I32) + (zero_point - rounder.view(I32)), type)
+    return isa.saturate((jit.maximum(x, floor) + _rounder(F32)).view(I32) + offset, type)

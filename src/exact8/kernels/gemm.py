@@ -185,14 +185,18 @@ class Gemm(IsaKernel):
             stacks = [range(top, top + dot.stacked_rows) for top in range(0, height, dot.stacked_rows)]
             inputs = [[codes + (first + min(row, height - 1)) * pitch for row in stack] for stack in stacks]
             outputs = [
-                [[sums + ((first + row) * width + vector * dot.lanes) for row in stack] for vector in range(dot.vectors)]
+                [
+                    [sums + ((first + row) * width + vector * dot.lanes) for row in stack]
+                    for vector in range(dot.vectors)
+                ]
                 for stack in stacks
             ]
             accumulators = [[Var(dot.stack([self._initial(at) for at in out])) for out in row] for row in outputs]
 
             for k in loop(0, depth, dot.depth):
-                (panel + ahead).prefetch()
-                ahead += fetch_bytes
+                if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
+                    (panel + ahead).prefetch()
+                    ahead += fetch_bytes
                 groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
                 weights = [
                     dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])

@@ -19,6 +19,8 @@ from .base import IsaKernel, task_size
 from .view import View
 
 _SAMPLE_WEIGHTS = 1 << 15
+# To read 32 weights from the last-level cache, in the unit of `Dot.cost`. It bounds a run of one row.
+_READ_COST = 1.5
 # Corrections may add this much to the weights' bytes. Runs of few rows are bound by reading both.
 _MAX_OVERHEAD = 0.27
 
@@ -79,7 +81,7 @@ def _fastest_first(isa: Isa, weights: Array, rows: int) -> list[Dot]:
 
     def time(dot: Dot) -> float:
         vectors = round_up(depth, dot.depth) * round_up(columns, dot.channels) / 32
-        dense = vectors * max(rows * dot.cost, dot.cost + dot.weight_cost)
+        dense = vectors * max(rows * dot.cost, _READ_COST)
         entries = corrections.count_offenders(dot, sample) * columns / count if dot.sums_in_int16 else 0
         if entries * corrections.ENTRY_BYTES > _MAX_OVERHEAD * depth * columns:
             return np.inf

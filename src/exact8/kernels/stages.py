@@ -11,7 +11,7 @@ import numpy as np
 from exact8.jit import F32, F64, I32, Type
 from exact8.numerics import INT32_MAX, Array, Codes, DType, Rounding
 
-from .formula import Term
+from .formula import ROUNDER_BITS, Term
 
 # Beyond this every 8-bit result saturates, and within it float32 can be rounded by an addition.
 _SATURATED = 2.0**22
@@ -96,8 +96,8 @@ def finish(value: Term, output: Output) -> Term:
         value, low = value.apply("clamp", low, high).apply("round_half_away"), -_SATURATED
     elif np.any(high < output.codes.limits[1] - output.codes.zero_point):
         value = value.apply("at_most", high)
-    zero_point = Term.constant(output.codes.zero_point, I32)
-    return value.apply("to_codes", low, zero_point, type=Type.of(output.dtype))
+    offset = Term.constant(output.codes.zero_point - ROUNDER_BITS, I32)
+    return value.apply("to_codes", low, offset, type=Type.of(output.dtype))
 
 
 def finish_int32(value: Term, unit: Array, output: Output) -> Term:

@@ -125,7 +125,10 @@ def interval(name: str, value: Any) -> tuple[float, float]:
     ):  # fmt: skip
         raise TypeError(f"{name} must be a pair of numbers (low, high), not {reprlib.repr(value)}")
     try:
-        low, high = (-math.inf if value[0] is None else float(value[0])), (math.inf if value[1] is None else float(value[1]))
+        low, high = (
+            (-math.inf if value[0] is None else float(value[0])),
+            (math.inf if value[1] is None else float(value[1])),
+        )
     except OverflowError:
         raise ValueError(f"{name} has an end that is too large for a float") from None
     if not low <= high or low == math.inf or high == -math.inf:

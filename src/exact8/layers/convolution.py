@@ -98,7 +98,9 @@ class Conv2D(OutputOptions):
             weight_bytes=packed.packed.nbytes,
         )
 
-    def _check(self, x: TensorLike, weights: TensorLike, bias: TensorLike | None, summand: TensorLike | None) -> Problem:
+    def _check(
+        self, x: TensorLike, weights: TensorLike, bias: TensorLike | None, summand: TensorLike | None
+    ) -> Problem:
         x, weights = checks.tensor("x", x, BYTES, range(4, 5)), checks.tensor("weights", weights, BYTES, range(4, 5))
         (*_, group_channels, channels), groups = weights.shape, checks.integer("groups", self.groups, 1, 2**31)
         if x.shape[3] != group_channels * groups:
@@ -116,7 +118,9 @@ class Conv2D(OutputOptions):
 
         bound = checks.sum_bound("x and weights", math.prod(weights.shape[:3]), x_codes, weight_codes)
         scale = x_codes.scale * weight_codes.scale
-        check_headroom(output, scale, bound + (added.codes.reach * added.codes.scale / scale if added else 0), bias_values)
+        check_headroom(
+            output, scale, bound + (added.codes.reach * added.codes.scale / scale if added else 0), bias_values
+        )
         if added:
             checks.fits_float32("summand_quant.scale over out_quant.scale", added.codes.scale / output.unit)
         if added and added.requantize_first:
@@ -137,7 +141,11 @@ class Conv2D(OutputOptions):
         codes = checks.quantization("summand_quant", self.summand_quant, info, -1)
         if self.presum_quant is not None and result.dtype == INT32:
             raise ValueError("presum_quant does not apply when out_dtype is int32")
-        first = None if self.presum_quant is None else checks.quantization("presum_quant", self.presum_quant, presum_info, -1)
+        first = (
+            None
+            if self.presum_quant is None
+            else checks.quantization("presum_quant", self.presum_quant, presum_info, -1)
+        )
         return stages.Summand(Term.load(argument_view(1, info)), codes, first)
 
 
@@ -147,7 +155,9 @@ def check_window(
     """The window and the height and width of its result. `names` are those of `x` and `weights`."""
     if 0 in weights.shape[:2]:
         raise ValueError(f"{names[1]} must be at least 1 x 1, but has shape {weights.shape}")
-    window = Window((weights.shape[0], weights.shape[1]), _pair("strides", strides, 1), _pair("dilations", dilations, 1))
+    window = Window(
+        (weights.shape[0], weights.shape[1]), _pair("strides", strides, 1), _pair("dilations", dilations, 1)
+    )
     if not isinstance(padding, str):
         vertical, horizontal = _two("padding", padding)
         window = replace(window, padding=(_pair("padding", vertical, 0), _pair("padding", horizontal, 0)))

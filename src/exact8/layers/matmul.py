@@ -83,11 +83,17 @@ class MatMul(OutputOptions):
         a_shape, b_shape = a_shape if has_rows else (1, *a_shape), b_shape if has_columns else (*b_shape, 1)
         (rows, depth), (b_depth, columns) = a_shape[-2:], b_shape[-2:]
         if depth != b_depth:
-            raise ValueError(f"a has {depth} columns but b has {b_depth} rows (shapes {a_info.shape} and {b_info.shape})")
+            raise ValueError(
+                f"a has {depth} columns but b has {b_depth} rows (shapes {a_info.shape} and {b_info.shape})"
+            )
         batch = checks.broadcast("the batches of a and b", a_shape[:-2], b_shape[:-2])
 
-        a_codes = checks.quantization("a_quant", self.a_quant, a_info, (-1 if self.transpose_a else -2) if has_rows else None)
-        b_codes = checks.quantization("b_quant", self.b_quant, b_info, (-2 if self.transpose_b else -1) if has_columns else None)
+        a_codes = checks.quantization(
+            "a_quant", self.a_quant, a_info, (-1 if self.transpose_a else -2) if has_rows else None
+        )
+        b_codes = checks.quantization(
+            "b_quant", self.b_quant, b_info, (-2 if self.transpose_b else -1) if has_columns else None
+        )
         a_codes, b_codes = _along(a_codes, (-1, 1)), _along(b_codes, (-1,))
         result, output = self._check_output((*batch, *[rows] * has_rows, *[columns] * has_columns))
         if output.codes:
@@ -111,7 +117,9 @@ def _along(codes: Codes, shape: Shape) -> Codes:
 def _with_unit_axes(codes: Codes, has_rows: bool, has_columns: bool) -> Codes:
     """Put back the axes that a vector operand drops from the result."""
     dropped = [axis for axis, is_kept in ((-2, has_rows), (-1, has_columns)) if not is_kept]
-    scale, zero_point = (np.expand_dims(part, dropped) if part.ndim else part for part in (codes.scale, codes.zero_point))
+    scale, zero_point = (
+        np.expand_dims(part, dropped) if part.ndim else part for part in (codes.scale, codes.zero_point)
+    )
     return Codes(codes.dtype, scale, zero_point)
 
 

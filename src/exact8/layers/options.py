@@ -33,13 +33,19 @@ class OutputOptions:
         if checks.flag("relu", self.relu):
             low, high = max(low, 0.0), max(high, 0.0)
         default = INT32 if self.out_quant is None else UINT8
-        dtype = checks.as_dtype("out_dtype", default if self.out_dtype is None else self.out_dtype, (*BYTES, INT32, FLOAT32))
+        dtype = checks.as_dtype(
+            "out_dtype", default if self.out_dtype is None else self.out_dtype, (*BYTES, INT32, FLOAT32)
+        )
         if self.out_quant is None and dtype in BYTES:
             raise ValueError(f"out_dtype {dtype} needs out_quant")
         if self.out_quant is not None and dtype == FLOAT32:
             raise ValueError("out_quant does not apply when out_dtype is float32")
         info = checks.within_limit("the result", TensorInfo(shape, dtype))
-        codes = None if self.out_quant is None else checks.quantization("out_quant", self.out_quant, info, -1, any_axis=True)
+        codes = (
+            None
+            if self.out_quant is None
+            else checks.quantization("out_quant", self.out_quant, info, -1, any_axis=True)
+        )
         return info, Output(dtype, codes, low, high, check_rounding(self.rounding))
 
 
