@@ -34,6 +34,7 @@ CONVOLUTIONS = [
     for side, width in ((56, 64), (28, 128), (14, 256), (7, 512))
     for layer in ((side, 1, width, 4 * width), (side, 1, 4 * width, width), (side, 3, width, width))
 ]
+CONTRIB = "com.microsoft"
 LARGE_OPERATIONS = 2e8
 
 
@@ -79,7 +80,7 @@ def matmuls() -> Iterator[Case]:
                 "wz": np.zeros(columns, np.int8),
                 "b": bias,
             }
-            node = make_node("MatMulIntegerToFloat", ["a", *constants], ["y"], domain="com.microsoft")
+            node = make_node("MatMulIntegerToFloat", ["a", *constants], ["y"], domain=CONTRIB)
             operator = exact8.MatMul(
                 a_quant=Quantization(scale, zero), b_quant=Quantization(scales), out_dtype="float32"
             )
@@ -99,11 +100,12 @@ def convolutions() -> Iterator[Case]:
             "xs": np.float32(0.02), "zero": np.uint8(0), "w": weights, "ws": scales, "wz": np.zeros(outputs, np.int8),
             "cs": step, "cz": np.uint8(128), "b": bias, "ss": step * np.float32(0.7), "ys": step * np.float32(1.3),
         }  # fmt: skip
+        pads = [kernel // 2] * 4
         nodes = [
             make_node("Transpose", ["x"], ["xt"], perm=[0, 3, 1, 2]),
             make_node("Transpose", ["summand"], ["st"], perm=[0, 3, 1, 2]),
-            make_node("QLinearConv", ["xt", "xs", "zero", "w", "ws", "wz", "cs", "cz", "b"], ["c"], pads=[kernel // 2] * 4),
-            make_node("QLinearAdd", ["c", "cs", "cz", "st", "ss", "zero", "ys", "zero"], ["yt"], domain="com.microsoft"),
+            make_node("QLinearConv", ["xt", "xs", "zero", "w", "ws", "wz", "cs", "cz", "b"], ["c"], pads=pads),
+            make_node("QLinearAdd", ["c", "cs", "cz", "st", "ss", "zero", "ys", "zero"], ["yt"], domain=CONTRIB),
             make_node("Transpose", ["yt"], ["y"], perm=[0, 2, 3, 1]),
         ]  # fmt: skip
         layer = exact8.Conv2D(
@@ -117,7 +119,7 @@ def convolutions() -> Iterator[Case]:
 
 def elementwise() -> Iterator[Case]:
     constants = {"s": np.float32(0.02), "z": np.uint8(120), "ys": np.float32(0.03)}
-    node = make_node("QLinearMul", ["a", "s", "z", "b", "s", "z", "ys", "z"], ["y"], domain="com.microsoft")
+    node = make_node("QLinearMul", ["a", "s", "z", "b", "s", "z", "ys", "z"], ["y"], domain=CONTRIB)
     operand, result = Quantization(constants["s"], 120), Quantization(constants["ys"], 120)
     for a, b in [((1, 56, 56, 256),) * 2, ((1, 14, 14, 1024), (1, 1, 1, 1024)), ((128, 3072),) * 2, ((16, 384),) * 2]:
         feeds = {"a": codes(*a), "b": codes(*b)}

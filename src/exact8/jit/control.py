@@ -34,7 +34,7 @@ def strips(start: Value | int, stop: Value | int, widths: Sequence[int]) -> Iter
     """
     index = Var(start)
     for width in widths:
-        for _ in while_(lambda: index + width <= stop):  # noqa: B023
+        for _ in while_(lambda: index + width <= stop):
             yield index.get(), width
             index += width
 

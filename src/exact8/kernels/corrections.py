@@ -156,9 +156,9 @@ def apply(
             weights = entry.view(I32).load().splat(lanes).view(I16)
             source = strip + (entry + _PAIR_AT).view(U16).load().to(I64) * width
             target = by_channel + entry[_CHANNEL_AT].to(I64) * width
-            for row in range(0, width, lanes):
-                product = isa.multiply_pairs((source + row).load(lanes).view(I16), weights)
-                (target + row).store((target + row).load(lanes) + product)
+            for at in range(0, width, lanes):
+                product = isa.multiply_pairs((source + at).load(lanes).view(I16), weights)
+                (target + at).store((target + at).load(lanes) + product)
         for row in loop(0, width, lanes):
             for channel in loop(0, channels, lanes):
                 square = [(by_channel + ((channel + lane) * width + row)).load(lanes) for lane in range(lanes)]

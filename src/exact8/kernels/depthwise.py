@@ -63,7 +63,8 @@ class DepthwiseWeights:
         return self.packed.nbytes + self.sums.nbytes
 
     def exact_sums(self, input_zero_point: Array, bias: Array | int = 0) -> Term:
-        return ACCUMULATOR + (bias - input_zero_point * self.sums)
+        offsets: Array = bias - input_zero_point * self.sums
+        return ACCUMULATOR + offsets
 
 
 class _Arguments(NamedTuple):

@@ -259,6 +259,7 @@ class Product:
     def exact_sums(self, input_zero_point: Array, bias: Array | int = 0) -> Term:
         shift = _activation_shift(self.weights.dot, self.input_dtype)
         offsets = bias - self.excess - shift * self.centred_sums
+        sums: Term
         if input_zero_point.size == 1:
             sums = ACCUMULATOR + (offsets - input_zero_point.reshape(()) * self.centred_sums)
         else:

@@ -55,7 +55,7 @@ class PackedWeights:
 
     @property
     def nbytes(self) -> int:
-        panels = self.sums.shape[1] * self.padded_depth * round_up(self.columns, self.dot.channels)
+        panels = len(self.sums[0]) * self.padded_depth * round_up(self.columns, self.dot.channels)
         return panels + sum(part.nbytes for part in (self.sums, self.starts, self.entries) if part is not None)
 
 
@@ -135,11 +135,22 @@ class _PackArguments(NamedTuple):
 
 def pack_step(isa: Isa, dot: Dot, weights: View, packed: Ref, sums: Ref, threads: int) -> Step:
     """Pack [matrices, K, N] with any strides. `sums` is as in `PackedWeights`, with N padded to a panel."""
-    matrices, depth, columns = weights.shape
+    (matrices, depth, columns), (matrix_stride, depth_stride, column_stride) = weights.shape, weights.strides
     panels = ceil_div(columns, dot.channels)
     size = task_size(matrices * panels, depth * dot.channels / 8, threads)
     arguments = _PackArguments(
-        weights.ref, *weights.shape, *weights.strides, packed, sums, round_up(depth, dot.depth), panels, size
+        weights.ref,
+        matrices,
+        depth,
+        columns,
+        matrix_stride,
+        depth_stride,
+        column_stride,
+        packed,
+        sums,
+        round_up(depth, dot.depth),
+        panels,
+        size,
     )
     kernel = Pack(isa, dot.group, dot.channels, flip=weights.dtype == np.uint8)
     return Step(kernel, arguments, ceil_div(matrices * panels, size))

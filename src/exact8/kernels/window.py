@@ -94,7 +94,9 @@ def positions(geometry: Any, images: Pointer, first: Value, count: Value) -> Ite
 
 
 def is_inside(axis: Any, start: Value, tap: Value | int) -> Value:
-    return (start + tap * axis.dilation).to(U64) < axis.size.to(U64)
+    size: Value = axis.size
+    position: Value = start + tap * axis.dilation
+    return position.to(U64) < size.to(U64)
 
 
 def is_all_inside(axis: Any, start: Value) -> Value:

@@ -121,15 +121,17 @@ class Layer:
         """
         if named_inputs or len(inputs) != len(self._names):
             inputs = self._bind(inputs, named_inputs)
-        arrays = list(map(_as_input, self._names, inputs, self._dtypes))
-        shapes = [array.shape for array in arrays]
+        arrays, shapes = [], []
+        for index, value in enumerate(inputs):
+            if type(value) is not np.ndarray or value.dtype != self._dtypes[index] or not value.flags.c_contiguous:
+                value = _as_input(self._names[index], value, self._dtypes[index])
+            arrays.append(value)
+            shapes.append(value.shape)
         outputs = self._job(*shapes).outputs
         if self._transposes_input:
             arrays[0] = np.ascontiguousarray(arrays[0].swapaxes(-1, -2))
-        if threads is None:
-            threads = self._default_threads if rows is None else 1
-        else:
-            threads = resolve_threads(threads)
+        default_threads = self._default_threads if rows is None else 1
+        threads = default_threads if threads is None else resolve_threads(threads)
 
         if out is not None:
             window = None if rows is None else _window(rows, row_count(outputs[0].shape))
@@ -137,9 +139,10 @@ class Layer:
             return out
         if rows is not None:
             raise ValueError("rows needs out, which the windows fill between them; see empty_output")
-        results = [np.empty(output.shape, output.dtype) for output in outputs]
-        self._program(None, threads, *shapes).run(*map(_address, arrays + results))
-        return results[0] if len(results) == 1 else tuple(results)
+        for output in outputs:
+            arrays.append(np.empty(output.shape, output.dtype))
+        self._program(None, threads, *shapes).run(arrays)
+        return arrays[-1] if len(outputs) == 1 else tuple(arrays[len(inputs) :])
 
     def _bind(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         remaining = self._names[len(inputs) :]
@@ -154,13 +157,7 @@ class Layer:
             raise TypeError(f"this layer takes {' and '.join(self._names)}, but was given {len(inputs)} input(s)")
 
 
-def _address(array: Array) -> int:
-    return array.ctypes.data
-
-
 def _as_input(name: str, value: Any, dtype: DType) -> Array:
-    if type(value) is np.ndarray and value.dtype == dtype and value.flags.c_contiguous:
-        return value
     array = checks.as_array(name, value)
     checks.tensor(name, array, [dtype])
     return np.asarray(array, dtype, order="C")
@@ -201,7 +198,7 @@ def _run_into(program: Program, inputs: list[Array], outputs: Sequence[Array], w
     for index, output in enumerate(outputs):
         if not output.flags.c_contiguous or any(np.may_share_memory(output, array) for array in inputs):
             targets[index] = np.empty(output.shape, output.dtype)
-    program.run(*map(_address, inputs + targets))
+    program.run(inputs + targets)
     for output, target in zip(outputs, targets, strict=True):
         if target is output:
             continue

@@ -23,6 +23,8 @@ _CALIBRATION_SPINS = 500
 
 def resolve_threads(threads: int | None) -> int:
     """The argument if given, else `EXACT8_THREADS`, else the CPUs that this process may use."""
+    if type(threads) is int and 1 <= threads <= MAX_THREADS:
+        return threads
     name = "threads"
     if threads is None:
         name = "EXACT8_THREADS"

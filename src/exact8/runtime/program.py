@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import struct
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from exact8 import jit
 from exact8.jit import Kernel
-from exact8.numerics import round_up
+from exact8.numerics import Array, round_up
 
 from .pool import POOL
-from .records import CACHE_LINE, Ref, aligned_empty
+from .records import CACHE_LINE, Ref, address_of, aligned_empty
 from .scheduler import MAX_TASKS, ProgramRecord, RunProgram, StepRecord
 
 WORKSPACE = Ref(buffer=1)
@@ -24,13 +23,13 @@ SCRATCH_HEADER = CACHE_LINE
 this many bytes in."""
 
 _FIRST_ARGUMENT = 2
-# A thread keeps its workspace for the next run, unless it is so large that allocating it is no cost to
+# A workspace is kept for the next run, unless it is so large that allocating it is no cost to
 # speak of beside the work.
 _MAX_KEPT_BYTES = 64 << 20
 
 
 def argument(index: int) -> Ref:
-    """The memory at the address that `Program.run` is given in this position."""
+    """The array that `Program.run` is given in this position."""
     return Ref(buffer=_FIRST_ARGUMENT + index)
 
 
@@ -47,12 +46,7 @@ class Step:
     scratch_bytes: int = 0
 
 
-class _Workspace(threading.local):
-    spare: Ref | None = None
-    spare_bytes = 0
-
-
-_workspace = _Workspace()
+_spare_workspaces: list[tuple[Ref, int]] = []
 
 
 class Program:
@@ -74,15 +68,17 @@ class Program:
         self._pack_buffers = struct.Struct(f"{_FIRST_ARGUMENT + arguments}Q").pack
         self._run = jit.function(RunProgram(jit.host_architecture()))
 
-    def run(self, *addresses: int) -> None:
-        """The caller keeps the memory at these addresses alive, and has checked its size."""
-        local = _workspace
-        # Taken, not shared: a signal handler may run another program on this thread.
-        memory, size, local.spare = local.spare, local.spare_bytes, None
-        if memory is None or size < self._bytes:
-            memory, size = Ref.to(aligned_empty(self._bytes)), self._bytes
+    def run(self, arrays: Iterable[Array] = ()) -> None:
+        """The caller has checked that each array is what the steps take it for."""
+        try:
+            workspace = _spare_workspaces.pop()
+        except IndexError:
+            workspace = (WORKSPACE, 0)
+        if workspace[1] < self._bytes:
+            workspace = (Ref.to(aligned_empty(self._bytes)), self._bytes)
         if self._threads > 1:
             POOL.wake(self._threads)
-        self._run(self._record.offset, self._pack_buffers(0, memory.offset, *addresses), POOL.address)
-        if size <= _MAX_KEPT_BYTES:
-            local.spare, local.spare_bytes = memory, size
+        buffers = self._pack_buffers(0, workspace[0].offset, *map(address_of, arrays))
+        self._run(self._record.offset, buffers, POOL.address)
+        if workspace[1] <= _MAX_KEPT_BYTES:
+            _spare_workspaces.append(workspace)

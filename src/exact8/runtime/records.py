@@ -7,9 +7,11 @@ table of where the buffers are.
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -23,6 +25,18 @@ from exact8.jit import I64, Kernel, Pointer, Value
 CACHE_LINE = 64
 
 
+def _address_reader() -> Callable[[NDArray[Any]], int]:
+    """`array.ctypes.data` takes longer than a small layer. NumPy's C ABI puts that pointer first in an array."""
+    word_at, header = ctypes.c_size_t.from_address, object.__basicsize__
+    probe = np.empty(1)
+    if sys.implementation.name == "cpython" and word_at(id(probe) + header).value == probe.ctypes.data:
+        return lambda array: word_at(id(array) + header).value
+    return lambda array: array.ctypes.data
+
+
+address_of = _address_reader()
+
+
 @dataclass(frozen=True)
 class Ref:
     """An offset in bytes into a buffer. Buffer 0 starts at address zero, and so covers all memory."""
@@ -34,7 +48,7 @@ class Ref:
 
     @staticmethod
     def to(array: NDArray[Any]) -> Ref:
-        return Ref(0, array.ctypes.data, array)
+        return Ref(0, address_of(array), array)
 
     @staticmethod
     def code(kernel: Kernel) -> Ref:
@@ -58,7 +72,7 @@ class Ref:
 
         write(tuple(fields))
         array = np.array(words, np.int64)
-        return Ref(0, array.ctypes.data, (array, owners))
+        return Ref(0, address_of(array), (array, owners))
 
     def __add__(self, offset: int) -> Ref:
         return Ref(self.buffer, self.offset + offset, self.owner)
@@ -98,5 +112,5 @@ def aligned_empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     """An array that starts on a cache line."""
     size = count * np.dtype(dtype).itemsize
     raw = np.empty(size + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
+    start = -address_of(raw) % CACHE_LINE
     return raw[start : start + size].view(dtype)
