@@ -264,7 +264,9 @@ class Product:
             sums = ACCUMULATOR + (offsets - input_zero_point.reshape(()) * self.centred_sums)
         else:
             sums = ACCUMULATOR + offsets - Term.constant(input_zero_point, I32) * self.centred_sums
-        return sums - ROW_SUM * self.weight_zero_point if self.weight_zero_point.any() else sums
+        if self.weight_zero_point.any():
+            sums -= ROW_SUM * self.weight_zero_point
+        return sums
 
 
 def gemm_step(
