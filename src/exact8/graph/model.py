@@ -1,0 +1,74 @@
+"""The graph that front ends produce. Its operators have ONNX's names and meanings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from exact8.numerics import Array, DType
+
+
+class ModelError(ValueError):
+    """A model is damaged, unsupported, or cannot run on the inputs that it was given."""
+
+
+def quoted(text: str, limit: int = 120) -> str:
+    """Text from a model, made safe and short for a message."""
+    return repr(text if len(text) <= limit else text[: limit // 2] + "..." + text[-limit // 2 :])
+
+
+@dataclass(eq=False)
+class Node:
+    op: str
+    """With its domain in front unless that is ONNX's own: "Conv", "com.microsoft.Attention"."""
+    name: str
+    """Never empty."""
+    inputs: list[str]
+    """An optional input or output that is left out has the name ""."""
+    outputs: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """Each an int, float, str, array or Graph, or a tuple of ints, floats or strs."""
+    opset: int = 1
+    """The version of the operator's domain."""
+    absorbed: tuple[str, ...] = ()
+    """The names of the nodes that a pass merged into this one."""
+
+    def __str__(self) -> str:
+        return f"node {quoted(self.name)} ({quoted(self.op)[1:-1]})"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as declared. A size is a number, a name, or None if unknown; so may the rank be."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(eq=False)
+class Graph:
+    """Each name is defined once, and each node comes after those that it reads, in its subgraphs too.
+
+    A subgraph may read any name of the graphs around it.
+    """
+
+    nodes: list[Node]
+    constants: dict[str, Array]
+    """Nothing ever writes to these."""
+    inputs: list[Port]
+    """Without those that have a constant."""
+    outputs: list[Port]
+
+    def free_names(self) -> list[str]:
+        """What it reads from the graphs around it."""
+        own = {"", *self.constants, *(port.name for port in self.inputs)}
+        own.update(name for node in self.nodes for name in node.outputs)
+        read = [name for node in self.nodes for name in names_read(node)] + [port.name for port in self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def names_read(node: Node) -> list[str]:
+    """Its inputs, and what its subgraphs read from outside."""
+    subgraphs = [value for value in node.attributes.values() if isinstance(value, Graph)]
+    return [name for name in node.inputs if name] + [name for graph in subgraphs for name in graph.free_names()]
