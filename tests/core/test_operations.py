@@ -83,7 +83,7 @@ def wrapped(numbers, dtype):
 def float32_sample():
     rng = np.random.default_rng(1)
     ranges = [rng.uniform(-limit, limit, 50_000) for limit in (1, 5, 20, 110)]
-    near_zeros_of_sines = np.arange(20_000) * (np.pi / 2)
+    near_zeros_of_sines = [*np.arange(20_000) * (np.pi / 2), 16367173 * 2.0**72, 16367173 * 2.0**73]
     overflow = 88.72284 + np.arange(-4, 5) * 2.0**-17
     return np.concatenate([edges("f4"), random_bits("f4", 100_000), *ranges, near_zeros_of_sines, overflow], dtype="f4")
 
@@ -97,8 +97,8 @@ def float32_sample():
         ("tanh", np.tanh, 3),
         ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3),
         ("softplus", lambda x: np.logaddexp(0, x), 3),
-        ("sin", np.sin, 2),
-        ("cos", np.cos, 2),
+        ("sin", np.sin, 0.51),
+        ("cos", np.cos, 0.51),
     ],
 )
 def test_transcendental_accuracy(name, reference, ulp):

@@ -205,22 +205,25 @@ def _sine(x: Value, phase: float) -> Value:
     """`sin(x + phase pi)`. It divides by pi a piece at a time, and drops whole turns from each exact product."""
     wide = x.to(F64)
     half_turns = wide * 0 + phase  # NaN unless x is finite
+    parity = jit.constant(I64, 0)
     for end in range(_PIECE_BITS, _INVERSE_PI_BITS + 1, _PIECE_BITS):
         piece = (_INVERSE_PI >> _INVERSE_PI_BITS - end) % 2**_PIECE_BITS
         half_turns = half_turns + _modulo_two(wide * math.ldexp(piece, -end))
-    rounded = half_turns + _WIDE_ROUNDER
-    angle = (half_turns - (rounded - _WIDE_ROUNDER)) * math.pi
+        # Staying near 0 keeps the next piece's low bits, which are all that is left near a zero of the sine.
+        rounded = half_turns + _WIDE_ROUNDER
+        half_turns, parity = half_turns - (rounded - _WIDE_ROUNDER), parity ^ rounded.view(I64)
+    angle = half_turns * math.pi
     sine = angle * _polynomial(angle * angle, _WIDE_SIN)
-    return (sine.view(I64) ^ (rounded.view(I64) << 63)).view(F64).to(F32)
+    return (sine.view(I64) ^ (parity << 63)).view(F64).to(F32)
 
 
 @operation
 def sin(_isa: Isa, _: Type, x: Value) -> Value:
-    """Within 2 ulp for every finite float32."""
+    """Within 0.51 ulp for every finite float32."""
     return _sine(x, -0.0)  # Adding this zero keeps the sign of the other.
 
 
 @operation
 def cos(_isa: Isa, _: Type, x: Value) -> Value:
-    """Within 2 ulp for every finite float32."""
+    """Within 0.51 ulp for every finite float32."""
     return _sine(x, 0.5)
