@@ -3,6 +3,9 @@
 The names here and in `exact8.tf` are the public interface. Every other module is internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from .isa import available_isas
 from .layers.arithmetic import Add, Multiply
 from .layers.checks import TensorInfo
@@ -24,26 +27,46 @@ from .layers.matmul import MatMul
 from .layers.symmetric import HybridFullyConnected, QuantizeSymmetric
 from .numerics import Quantization
 
+if TYPE_CHECKING:
+    from .graph.model import ModelError
+    from .onnx.options import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+        get_device,
+    )
+    from .session import InferenceSession
+
 __version__ = "0.1.0"
 
 __all__ = [
     "Add",
     "Conv2D",
     "Dequantize",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
     "HybridFullyConnected",
+    "InferenceSession",
     "Layer",
     "MatMul",
+    "ModelError",
     "Multiply",
     "Quantization",
     "Quantize",
     "QuantizeSymmetric",
     "Requantize",
+    "RunOptions",
+    "SessionOptions",
     "TensorInfo",
     "Verdict",
     "add",
     "available_isas",
     "conv2d",
     "dequantize",
+    "get_available_providers",
+    "get_device",
     "hybrid_fully_connected",
     "matmul",
     "multiply",
@@ -51,3 +74,24 @@ __all__ = [
     "quantize_symmetric",
     "requantize",
 ]
+
+_IMPORTED_ON_USE = {
+    "InferenceSession": ".session",
+    "ModelError": ".graph.model",
+    "ExecutionMode": ".onnx.options",
+    "GraphOptimizationLevel": ".onnx.options",
+    "RunOptions": ".onnx.options",
+    "SessionOptions": ".onnx.options",
+    "get_available_providers": ".onnx.options",
+    "get_device": ".onnx.options",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name):
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_IMPORTED_ON_USE[name], __name__), name)
+
+    def __dir__():
+        return sorted({*globals(), *_IMPORTED_ON_USE})

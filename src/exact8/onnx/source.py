@@ -1,0 +1,111 @@
+"""The bytes of a model and of its external data files."""
+
+from __future__ import annotations
+
+import errno
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from exact8.graph.model import ModelError, quoted
+
+from .schema import ModelProto
+
+ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+
+MAX_MODEL_BYTES = 2**31 - 1
+"""Protobuf's limit."""
+
+_TOO_LARGE = "an ONNX model holds at most 2 GiB: save the weights as external data and pass the file's path"
+_LFS_SIGNATURE = b"version https://git-lfs"
+_LFS_ADVICE = "is a Git LFS pointer, not the data: run `git lfs pull`, or download the file itself"
+_OTHER_FORMATS = (
+    (0, _LFS_SIGNATURE, f"this {_LFS_ADVICE}"),
+    (4, b"TFL3", "this is a .tflite model: convert it with `python -m tf2onnx.convert --tflite FILE --output OUT`"),
+    (4, b"ORTM", "this is in ONNX Runtime's own .ort format: use the .onnx file that it was made from"),
+    (0, b"PK\x03\x04", "this is a zip archive, such as a PyTorch or Keras checkpoint: export the model to ONNX"),
+)
+
+
+@dataclass
+class Source:
+    """Once a model has been read from it, it holds all that is needed to read that model again without any file."""
+
+    label: str
+    """What messages call it."""
+    data: bytes = field(repr=False)
+    folders: tuple[Path, ...] = ()
+    """External data is looked up in the first, and must lie inside one of them once links are resolved."""
+    _by_location: dict[str, bytes] = field(default_factory=dict, repr=False)
+    _by_file: dict[tuple[int, int] | str, bytes] = field(default_factory=dict, repr=False)
+
+    def external(self, location: str) -> bytes:
+        if location not in self._by_location:
+            self._by_location[location] = self._read_external(location)
+        return self._by_location[location]
+
+    def _read_external(self, location: str) -> bytes:
+        subject = f"the external data file {quoted(location)}"
+        if not self.folders:
+            raise ModelError(f"{subject} cannot be found from a model in memory: pass the model's path")
+        try:
+            path = Path(os.path.realpath(self.folders[0] / location))
+            if not any(path.is_relative_to(folder) for folder in self.folders):
+                raise ModelError(f"{subject} is outside the model's folder")
+            status = path.stat()
+            if not path.is_file():
+                raise ModelError(f"{subject} is not a regular file")
+            identity = (status.st_dev, status.st_ino) if status.st_ino else str(path)
+            if identity not in self._by_file:
+                self._by_file[identity] = path.read_bytes()
+        except ModelError:
+            raise
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, f"{self.label}: {subject} is missing") from None
+        except (OSError, ValueError, MemoryError) as error:
+            reason = error.strerror if isinstance(error, OSError) else str(error) or "out of memory"
+            raise ModelError(f"{subject} cannot be read: {reason}") from None
+        if self._by_file[identity].startswith(_LFS_SIGNATURE):
+            raise ModelError(f"{subject} {_LFS_ADVICE}")
+        return self._by_file[identity]
+
+
+def open_source(model: ModelLike, data_folder: str | None = None) -> Source:
+    """`data_folder` holds the external data of a model that is given in memory."""
+    if isinstance(model, str | os.PathLike):
+        source = _open_file(Path(os.fsdecode(model)))
+    else:
+        folders = (Path(os.path.realpath(data_folder)),) if data_folder else ()
+        source = Source("the model", _serialized(model), folders)
+    if not source.data:
+        raise ModelError(f"{source.label} is empty")
+    for offset, signature, advice in _OTHER_FORMATS:
+        if source.data.startswith(signature, offset):
+            raise ModelError(f"{source.label}: {advice}")
+    return source
+
+
+def _open_file(path: Path) -> Source:
+    label = quoted(str(path), limit=400)
+    size = path.stat().st_size
+    if path.is_dir():
+        raise ModelError(f"{label} is a folder: pass the path of an .onnx file")
+    if not path.is_file():
+        raise ModelError(f"{label} is not a regular file")
+    if size > MAX_MODEL_BYTES:
+        raise ModelError(f"{label}: {_TOO_LARGE}")
+    # In Hugging Face's cache the model and its data are both links into one other folder.
+    return Source(label, path.read_bytes(), (path.parent.resolve(), path.resolve().parent))
+
+
+def _serialized(model: object) -> bytes:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    # Not isinstance: the pure-Python protobuf makes a new class each time that a schema is loaded.
+    if getattr(getattr(model, "DESCRIPTOR", None), "full_name", None) != "onnx.ModelProto":
+        raise TypeError(f"the model must be a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
+    try:
+        return bytes(model.SerializeToString())  # type: ignore[attr-defined]
+    except Exception as error:  # Each protobuf back end has its own type for this.
+        raise ModelError(f"the model cannot be serialized; {_TOO_LARGE}") from error
