@@ -46,6 +46,9 @@ class Int16Chain(Dot):
     lanes = 8
     sums_in_int16 = True
 
+    def __str__(self) -> str:
+        return f"int16 chains of {2 * self.chain}"
+
     def load_weights(self, groups: Sequence[Pointer]) -> list[Value]:
         return [group.load(32) for group in groups]
 
@@ -71,6 +74,9 @@ class SignTransfer(Dot):
     adds_negative_weights = True
     cost = 1.22
 
+    def __str__(self) -> str:
+        return "sign transfer"
+
     def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
         weights = groups[0].load(32)
         return abs(weights), weights >> 7
@@ -87,6 +93,7 @@ class SignTransfer(Dot):
 class Avx2(Isa):
     name = "avx2"
     lanes = 8
+    float_tile = (6, 2)
     dots = (
         SignTransfer(),
         Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),

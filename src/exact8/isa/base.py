@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from exact8 import jit
-from exact8.jit import F16, F32, I32, U8, Operand, Pointer, Target, Type, Value
+from exact8.jit import F16, F32, I8, I32, U8, Operand, Pointer, Target, Type, Value
 
 
 class Dot(ABC):
@@ -30,6 +30,8 @@ class Dot(ABC):
     """Accumulators across the register tile."""
     activations: Type = U8
     """The codes that it multiplies. Others are shifted by 128 on their way in."""
+    weights: Type = I8
+    sums: Type = I32
     group: int = 4
     chain: int = 1
     """Groups consumed by one `multiply_add`."""
@@ -79,6 +81,13 @@ class Isa(ABC):
     dots: ClassVar[tuple[Dot, ...]]
     """The integer strategies, of which at least one never `sums_in_int16`."""
 
+    float_tile: ClassVar[tuple[int, int]]
+    """The rows and vectors of a float32 matmul's register tile."""
+
+    @property
+    def float_dot(self) -> Dot:
+        return FloatDot(self)
+
     @property
     @abstractmethod
     def target(self) -> Target: ...
@@ -108,3 +117,28 @@ class Isa(ABC):
         """Multiply int16 lanes, and add each pair of neighbouring products in int32."""
         products = a.to(I32) * b.to(I32)
         return products[0::2] + products[1::2]
+
+
+@dataclass(frozen=True)
+class FloatDot(Dot):
+    """float32. Each sum takes its products in order of K, so no choice of tile changes a bit."""
+
+    isa: Isa
+
+    activations = weights = sums = F32
+    group = 1
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(lanes=self.isa.lanes, rows=self.isa.float_tile[0], vectors=self.isa.float_tile[1])
+
+    def __str__(self) -> str:
+        return "float32 FMA"
+
+    def load_weights(self, groups: Sequence[Pointer]) -> Value:
+        return groups[0].load(self.lanes)
+
+    def load_activations(self, rows: Sequence[Pointer]) -> Value:
+        return rows[0].load().splat(self.lanes)
+
+    def multiply_add(self, sums: Value, activations: Value, weights: Value) -> Value:
+        return self.isa.fma(activations, weights, sums)

@@ -20,6 +20,9 @@ class WideningDot(Dot):
     rows: int = 4
     vectors: int = 2
 
+    def __str__(self) -> str:
+        return "widening multiplies"
+
     def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
         pairs = groups[0].view(I16).load(2 * self.lanes)
         return (pairs << 8) >> 8, pairs >> 8
@@ -41,6 +44,7 @@ class Portable(Isa):
 
     name = "portable"
     lanes = 4
+    float_tile = (2, 2)
     dots = (WideningDot(),)
 
     @property

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 
-@dataclass(frozen=True, repr=False)
-class Type:
+class Type(NamedTuple):
     """A number, or a vector of `lanes` numbers. Unlike LLVM's, an integer type knows its sign."""
 
     kind: Literal["i", "u", "f"]
@@ -22,9 +20,13 @@ class Type:
         """The type that holds one element of a NumPy array. Booleans are bytes."""
         return Type("u" if dtype.kind == "b" else dtype.kind, 8 * dtype.itemsize)  # type: ignore[arg-type]
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"{self.kind}{self.bits // 8}")
+
     def x(self, lanes: int) -> Type:
         """The same element with another number of lanes: `I32.x(8)`."""
-        return replace(self, lanes=lanes)
+        return Type(self.kind, self.bits, lanes)
 
     @property
     def element(self) -> Type:

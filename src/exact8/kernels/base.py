@@ -23,6 +23,11 @@ class IsaKernel(Kernel):
     def target(self) -> Target:
         return self.isa.target
 
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Lanes for a loop along contiguous elements: unrolled, then for what is left."""
+        return 4 * self.isa.lanes, self.isa.lanes, 1
+
 
 def task_size(items: int, cycles_each: float, threads: int) -> int:
     """How many items to put in one task, given a rough cost."""

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, I32, I64, U16, Pointer, Type, Value, Var, loop, when, while_
+from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Shape, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
 
 from .base import IsaKernel, task_size
-from .formula import OPERATIONS, ROW_SUM, Instruction, Term, linearize
+from .formula import OPERATIONS, Instruction, Term, linearize
 from .view import View, merge_axes
 
 
@@ -47,13 +48,18 @@ class _Layout(NamedTuple):
 class _Operand(NamedTuple):
     data: Ref
     row_stride: int
+    column_stride: int
 
 
 def evaluate(
-    evaluator: Any, buffers: Pointer, tile: Tile, sums: Pointer, pitch: Value | int, row_sums: Pointer
+    evaluator: Any, buffers: Pointer, tile: Tile, sums: Pointer, pitch: Value | int, row_values: Pointer
 ) -> None:
     """In a kernel, finish a tile whose accumulators are at `sums`, with rows `pitch` elements apart."""
-    evaluator.code.call(evaluator.arguments, buffers, *tile, sums, pitch, row_sums)
+    evaluator.code.call(evaluator.arguments, buffers, *tile, sums, pitch, row_values)
+
+
+_Place: TypeAlias = tuple[Pointer, Value | None]
+"""An address, and the bytes between lanes if they do not adjoin."""
 
 
 class Varies(IntEnum):
@@ -62,22 +68,29 @@ class Varies(IntEnum):
     NEVER = 0
     BY_ROW = 1
     BY_COLUMN = 2
+    STRIDED = 3
+    """By column too, but its elements do not adjoin."""
 
 
 @dataclass(frozen=True)
 class Evaluate(IsaKernel):
     instructions: tuple[Instruction, ...]
-    loads_vary: tuple[Varies, ...]
+    operands_vary: tuple[Varies, ...]
+    """For each load, then for the result."""
 
     def emit(
         self, arguments: Pointer, buffers: Pointer, first_row: Value, rows: Value, first_column: Value,
-        columns: Value, sums: Pointer, pitch: Value, row_sums: Pointer,
+        columns: Value, sums: Pointer, pitch: Value, row_values: Pointer,
     ) -> None:  # fmt: skip
         layout = read(_Layout, arguments, buffers)
         types = [step.type for step in self.instructions if step.operation == "load"]
         types.append(self.instructions[-1].type)
         operands = [read(_Operand, layout.operands, buffers, index) for index in range(len(types))]
-        scalars = self._compute(Varies.NEVER, {}, [operand.data for operand in operands], sums)
+        column_steps = [
+            (type.size, operand.column_stride if varies == Varies.STRIDED else None)
+            for type, operand, varies in zip(types, operands, self.operands_vary, strict=True)
+        ]
+        scalars = self._compute(Varies.NEVER, {}, [(operand.data, None) for operand in operands], sums)
 
         done = Var(0)
         for _ in while_(lambda: done < rows):
@@ -85,38 +98,46 @@ class Evaluate(IsaKernel):
             count = jit.minimum(rows - done, layout.inner_rows - inner)
             offsets = _outer_offsets(layout, (first_row + done) // layout.inner_rows, len(operands))
             covered = Var(0)
-            for lanes in (4 * self.isa.lanes, self.isa.lanes, 1):
+            for lanes in self.widths:
                 end = columns - (columns - covered) % lanes
                 with when(covered < end):
                     splats = _splat(scalars, lanes)
                     for row in loop(done.get(), done + count):
                         starts = [
-                            operand.data + (offset + (inner + row - done) * operand.row_stride)
+                            (operand.data + (offset + (inner + row - done) * operand.row_stride), None)
                             for operand, offset in zip(operands, offsets, strict=True)
                         ]
-                        of_row = self._compute(Varies.BY_ROW, scalars, starts, row_sums.view(I32) + row)
+                        of_row = self._compute(Varies.BY_ROW, scalars, starts, row_values, row)
                         known = _splat(of_row, lanes) | splats
                         for column in loop(covered, end, lanes):
-                            at = [s + (first_column + column) * t.size for s, t in zip(starts, types, strict=True)]
-                            accumulators = sums.view(I32) + (row * pitch + column)
-                            values = self._compute(Varies.BY_COLUMN, known, at, accumulators, lanes)
+                            at: list[_Place] = [
+                                (start + (first_column + column) * (size if step is None else step), step)
+                                for (start, _), (size, step) in zip(starts, column_steps, strict=True)
+                            ]
+                            values = self._compute(Varies.BY_COLUMN, known, at, sums, row * pitch + column, lanes)
                             _store(at[-1], values[len(self.instructions) - 1])
                 covered.set(end)
             done += count
 
     def _compute(
-        self, level: Varies, known: dict[int, Value], operands: list[Pointer], sums: Pointer, lanes: int = 1
+        self,
+        level: Varies,
+        known: dict[int, Value],
+        operands: Sequence[_Place],
+        produced: Pointer,
+        offset: Value | int = 0,
+        lanes: int = 1,
     ) -> dict[int, Value]:
-        """Add every value that can be had at this level. `sums` is the row's sum, or the accumulators."""
-        values, loads = dict(known), zip(operands, self.loads_vary, strict=False)
+        """Add every value that can be had at this level. `produced` holds the row values or the accumulators."""
+        values, loads = dict(known), zip(operands, self.operands_vary, strict=True)
         for index, (operation, type, inputs) in enumerate(self.instructions):
             if operation == "load":
                 address, varies = next(loads)
-                if varies == level:
+                if min(varies, Varies.BY_COLUMN) == level:
                     values[index] = _load(address, type, lanes)
             elif not inputs:
-                if level == (Varies.BY_ROW if operation == ROW_SUM.operation else Varies.BY_COLUMN):
-                    values[index] = sums.view(type).load(lanes)
+                if level == (Varies.BY_ROW if operation == "row_value" else Varies.BY_COLUMN):
+                    values[index] = (produced.view(type) + offset).load(lanes)
             elif index not in values and all(source in values for source in inputs):
                 values[index] = OPERATIONS[operation](self.isa, type, *(values[source] for source in inputs))
         return values
@@ -137,25 +158,33 @@ def _outer_offsets(layout: Any, outer: Value, operands: int) -> list[Var]:
     return offsets
 
 
-def _load(address: Pointer, type: Type, lanes: int) -> Value:
-    if type == F16:  # Moved as integers: LLVM calls a library for floats that the CPU lacks.
-        return address.view(U16).load(lanes).view(F16)
-    return address.view(type).load(lanes)
+def _load(place: _Place, type: Type, lanes: int) -> Value:
+    address, step = place
+    # float16 moves as integers: LLVM calls a library for floats that the CPU lacks.
+    moved = U16 if type == F16 else type
+    if step is None:
+        return address.view(moved).load(lanes).view(type)
+    return jit.concatenate([(address + step * lane).view(moved).load() for lane in range(lanes)]).view(type)
 
 
-def _store(address: Pointer, value: Value) -> None:
+def _store(place: _Place, value: Value) -> None:
+    address, step = place
     if value.type.element == F16:
         bits = value.view(U16)
         value = jit.select((bits & 0x7FFF) > 0x7C00, 0x7E00, bits)
     elif value.type.is_float:  # CPUs differ in the NaN that an operation produces.
         value = jit.select(value != value, math.nan, value)
-    address.view(value.type.element).store(value)
+    if step is None:
+        address.view(value.type.element).store(value)
+    else:
+        for lane in range(value.type.lanes):
+            (address + step * lane).view(value.type.element).store(value[lane])
 
 
 def output_stage(isa: Isa, formula: Term, out: View) -> Evaluator:
-    """Evaluates into `out`, whose last axis is the columns. Operands are contiguous or constant along it."""
+    """Evaluates into `out`, whose last axis is the columns."""
     instructions, views = linearize(formula)
-    strides = [view.broadcast_to(out.shape).strides for view in (*views, out)]
+    strides = [view.strides_in(out.shape) for view in (*views, out)]
     return _evaluator(isa, instructions, [*views, out], out.shape, strides)
 
 
@@ -164,19 +193,22 @@ def _evaluator(
 ) -> Evaluator:
     if instructions[-1].type != Type.of(views[-1].dtype):
         raise TypeError(f"a formula of {instructions[-1].type} cannot fill an array of {views[-1].dtype}")
-    varies = []
-    for view, along in zip(views, strides, strict=True):
-        if along[-1] not in (0, view.dtype.itemsize):
-            raise ValueError(f"an operand has a stride of {along[-1]} bytes between columns")
-        is_scalar = view.shape == () or (shape[-1] > 1 and not any(along))
-        varies.append(Varies.NEVER if is_scalar else Varies.BY_COLUMN if along[-1] or shape[-1] == 1 else Varies.BY_ROW)
+    varies = [_how_it_varies(view, along[-1], shape[-1]) for view, along in zip(views, strides, strict=True)]
+    varies[-1] = max(varies[-1], Varies.BY_COLUMN)
     sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])
-    operands = Ref.record(_Operand(view.ref, along[-1]) for view, along in zip(views, row_strides, strict=True))
-    outer_axes = Ref.record(
-        (sizes[axis], *(along[axis] for along in row_strides)) for axis in reversed(range(len(sizes) - 1))
-    )
-    kernel = Evaluate(isa, instructions, tuple(varies[:-1]))
-    return Evaluator(Ref.code(kernel), Ref.record(_Layout(operands, sizes[-1], outer_axes, len(sizes) - 1)))
+    operands = [_Operand(v.ref, rows[-1], full[-1]) for v, rows, full in zip(views, row_strides, strides, strict=True)]
+    outer_axes = [(sizes[axis], *(along[axis] for along in row_strides)) for axis in reversed(range(len(sizes) - 1))]
+    layout = _Layout(Ref.record(operands), sizes[-1], Ref.record(outer_axes) if outer_axes else Ref(), len(outer_axes))
+    return Evaluator(Ref.code(Evaluate(isa, instructions, tuple(varies))), Ref.record(layout))
+
+
+def _how_it_varies(view: View, stride: int, columns: int) -> Varies:
+    """Where a size of 1 leaves a choice, as for larger sizes, so that the kernel is the same."""
+    if view.shape == ():
+        return Varies.NEVER
+    if columns == 1 or stride == view.dtype.itemsize:
+        return Varies.BY_COLUMN
+    return Varies.STRIDED if stride else Varies.BY_ROW
 
 
 class _MapArguments(NamedTuple):
@@ -210,7 +242,7 @@ def elementwise_step(isa: Isa, formula: Term, out: View, threads: int, elements:
     elements = range(out.size) if elements is None else elements
     instructions, views = linearize(formula)
     views.append(out)
-    shape, strides = merge_axes(out.shape, [view.broadcast_to(out.shape).strides for view in views])
+    shape, strides = merge_axes(out.shape, [view.strides_in(out.shape) for view in views])
     size = round_up(task_size(len(elements), len(instructions) / 32, threads), 64)
     evaluator = _evaluator(isa, instructions, views, shape, strides)
     arguments = _MapArguments(evaluator, shape[-1], elements.start, elements.stop, size)

@@ -28,7 +28,7 @@ Emitter: TypeAlias = Callable[..., Value]
 OPERATIONS: dict[str, Emitter] = {}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Term:
     operation: str
     type: Type
@@ -46,7 +46,7 @@ class Term:
     def constant(values: ArrayLike, type: Type) -> Term:
         """A copy of the values, rounded or wrapped to the type."""
         with np.errstate(over="ignore", under="ignore"):
-            return Term.load(View.of(np.asarray(values).astype(f"{type.kind}{type.size}", order="C")))
+            return Term("load", type, (), View.of(np.asarray(values).astype(f"{type.kind}{type.size}", order="C")))
 
     def apply(self, operation: str, *others: TermLike, type: Type | None = None) -> Term:
         """An operation on this term and others. Arrays among them become constants of this term's type."""
@@ -68,12 +68,29 @@ class Term:
     def __truediv__(self, other: TermLike) -> Term:
         return self.apply("divide", other)
 
+    def __rsub__(self, other: ArrayLike) -> Term:
+        return Term.constant(other, self.type) - self
 
-ACCUMULATOR = Term("accumulator", I32)
-"""In an output stage, the sum that the matmul or convolution produced for this element."""
+    __radd__ = __add__
+    __rmul__ = __mul__
 
-ROW_SUM = Term("row_sum", I32)
-"""In a matmul's output stage, the sum of this row's activation codes as they were multiplied."""
+    def with_views(self, change: Callable[[View], View]) -> Term:
+        """The same formula on changed operands."""
+        changed: dict[Term, Term] = {}
+        for term in _in_order(self):
+            inputs = tuple([changed[source] for source in term.inputs])
+            changed[term] = Term(term.operation, term.type, inputs, term.view and change(term.view))
+        return changed[self]
+
+
+def accumulator(type: Type) -> Term:
+    """In an output stage, what the kernel in front of it produced for this element."""
+    return Term("accumulator", type)
+
+
+def row_value(type: Type) -> Term:
+    """In an output stage, what that kernel produced for this row: for a matmul, the sum of its codes."""
+    return Term("row_value", type)
 
 
 class Instruction(NamedTuple):
@@ -82,20 +99,28 @@ class Instruction(NamedTuple):
     inputs: tuple[int, ...]
 
 
+def _in_order(result: Term) -> dict[Term, int]:
+    """Each term once, after its inputs."""
+    positions: dict[Term, int] = {}
+
+    def visit(term: Term) -> None:
+        for source in term.inputs:
+            if source not in positions:
+                visit(source)
+        positions[term] = len(positions)
+
+    visit(result)
+    return positions
+
+
 def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:
     """The terms in an order that ends with `result`, and the view of each load in that order."""
-    positions: dict[Term, int] = {}
-    pending = [result]
-    while pending:
-        term = pending[-1]
-        if missing := [source for source in term.inputs if source not in positions]:
-            pending.extend(reversed(missing))
-        else:
-            positions.setdefault(pending.pop(), len(positions))
-    instructions = tuple(
-        Instruction(term.operation, term.type, tuple(positions[source] for source in term.inputs)) for term in positions
-    )
-    return instructions, [term.view for term in positions if term.view is not None]
+    positions = _in_order(result)
+    instructions = [
+        Instruction(term.operation, term.type, tuple([positions[source] for source in term.inputs]))
+        for term in positions
+    ]
+    return tuple(instructions), [term.view for term in positions if term.view is not None]
 
 
 def operation(emit: Emitter) -> Emitter:
@@ -104,15 +129,15 @@ def operation(emit: Emitter) -> Emitter:
     return emit
 
 
-def _typeless(function: Callable[..., Any]) -> Emitter:
+def typeless(function: Callable[..., Any]) -> Emitter:
     return lambda _isa, _type, *inputs: function(*inputs)
 
 
 OPERATIONS.update(
-    add=_typeless(operator.add),
-    subtract=_typeless(operator.sub),
-    multiply=_typeless(operator.mul),
-    divide=_typeless(operator.truediv),
+    add=typeless(operator.add),
+    subtract=typeless(operator.sub),
+    multiply=typeless(operator.mul),
+    divide=typeless(operator.truediv),
 )
 
 

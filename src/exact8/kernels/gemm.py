@@ -7,6 +7,7 @@ through a small tile in the first-level cache to the output stage.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from dataclasses import dataclass
@@ -17,14 +18,13 @@ from numpy.typing import ArrayLike
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I8, I32, I64, Pointer, Type, Value, Var, loop, strips, when
-from exact8.numerics import Array, Codes, DType, Shape, ceil_div, round_up
+from exact8.jit import I32, I64, U8, Pointer, Type, Value, Var, loop, strips, when
+from exact8.numerics import Array, DType, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
 
 from . import corrections
 from .base import IsaKernel, task_size
 from .elementwise import Evaluator, Tile, evaluate
-from .formula import ACCUMULATOR, ROW_SUM, Term
 from .packing import PackedWeights, block_channels
 from .view import View
 from .window import CopyPatches, Geometry, Patches, Window
@@ -33,6 +33,9 @@ _MAX_BLOCK_ROWS = 128
 # A block's activations are read again for every panel, so they must stay in the second-level cache.
 _BLOCK_BYTES = 256 << 10
 _ROW_MULTIPLE = 8
+# A slice of a panel is read again for every tile of rows, so it must stay in the first-level cache.
+_SLICE_BYTES = 24 << 10
+_ZERO = Ref.to(np.zeros(1, np.uint8))
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Activations:
         """Rows that are contiguous and evenly spaced, as one line of pixels under a window of one."""
         rows, size = math.prod(view.shape[:-1]), view.shape[-1] * view.dtype.itemsize
         line = View(view.ref, view.dtype, (1, 1, rows, view.shape[-1]), (0, 0, *view.strides[-2:]))
-        return Activations(view.ref, view.dtype, Window().over(line), size, Ref.to(np.zeros(1, view.dtype)))
+        return Activations(view.ref, view.dtype, Window().over(line), size, _ZERO)
 
     @property
     def row_bytes(self) -> int | None:
@@ -79,19 +82,26 @@ class Plane(NamedTuple):
 
     @staticmethod
     def table(*fields: ArrayLike) -> Array:
-        """An array of planes, from a number or a vector for each field."""
-        return np.stack(np.broadcast_arrays(*fields), axis=-1).astype(np.int64).reshape(-1, len(Plane._fields))
+        """An array of planes, from a vector of input offsets and a number or a vector for each other field."""
+        table = np.empty((np.size(fields[0]), len(fields)), np.int64)
+        for index, values in enumerate(fields):
+            table[:, index] = values
+        return table
 
 
-def batch_planes(a_shape: Shape, b_batch: Shape, rows: range) -> Array:
-    """The planes that cover these rows of a batched matmul's result, for dense 8-bit activations."""
+def batch_planes(a: View, b_batch: Shape, rows: range) -> Array:
+    """The planes that cover these rows of `a @ b`. Against one matrix, all rows of `a` are evenly spaced."""
     if math.prod(b_batch) == 1:
-        return Plane.table(0, 0, rows.start, rows.stop, 0, 0)
-    *a_batch, height, depth = a_shape
-    a_index, b_index = np.broadcast_arrays(*(np.arange(math.prod(b)).reshape(b) for b in (a_batch, b_batch)))
+        return np.array([Plane(0, 0, rows.start, rows.stop, 0, 0)], np.int64)
+    offsets = np.zeros((), np.int64)
+    for size, stride in zip(a.shape[:-2], a.strides, strict=False):
+        offsets = np.add.outer(offsets, np.arange(size) * stride)
+    offsets, matrices = np.broadcast_arrays(offsets, np.arange(math.prod(b_batch)).reshape(b_batch))
+    height = a.shape[-2]
     planes = np.arange(rows.start // height, ceil_div(rows.stop, height))
-    first, end = (np.clip(row - planes * height, 0, height) for row in (rows.start, rows.stop))
-    return Plane.table(a_index.flat[planes] * height * depth, b_index.flat[planes], first, end, planes * height, 0)
+    tops = planes * height
+    first, end = np.maximum(rows.start - tops, 0), np.minimum(rows.stop - tops, height)
+    return Plane.table(offsets.flat[planes], matrices.flat[planes], first, end, tops, 0)
 
 
 class _Scratch(NamedTuple):
@@ -114,6 +124,7 @@ class _Arguments(NamedTuple):
     needs_row_sums: int
     depth: int
     padded_depth: int
+    slice_depth: int
     columns: int
     weights: Ref
     starts: Ref
@@ -142,7 +153,7 @@ class Gemm(IsaKernel):
 
         source = args.input + plane.input_offset
         codes = (scratch + args.scratch.rows).unless(args.in_place != 0, source + row * args.pitch)
-        sums, row_sums = (scratch + args.scratch.sums).view(I32), (scratch + args.scratch.row_sums).view(I32)
+        sums, row_sums = (scratch + args.scratch.sums).view(self.dot.sums), (scratch + args.scratch.row_sums).view(I32)
         transposed, work = scratch + args.scratch.transposed, scratch + args.scratch.work
         width, depth = block_channels(self.dot), args.padded_depth
         matrix_columns = (args.columns + (self.dot.channels - 1)) // self.dot.channels * self.dot.channels
@@ -154,8 +165,9 @@ class Gemm(IsaKernel):
                 prepared_block.store(row_block)
                 with when(args.in_place == 0):
                     args.copy_patches.call(args.patches, buffers, source, row, rows, codes, args.pitch)
-                with when(args.needs_row_sums != 0):
-                    self._sum_rows(codes, args.pitch, rows, args.depth, row_sums)
+                if self.dot.sums == I32:
+                    with when(args.needs_row_sums != 0):
+                        self._sum_rows(codes, args.pitch, rows, args.depth, row_sums)
                 if self.corrected:
                     corrections.transpose_activations(self.isa, codes, args.pitch, rows, depth, transposed)
 
@@ -165,20 +177,31 @@ class Gemm(IsaKernel):
                     start = args.starts.view(I64) + (plane.matrix * matrix_blocks + column // width)
                     entries, count = args.entries + start[0] * corrections.ENTRY_BYTES, start[1] - start[0]
                     corrections.apply(self.isa, entries, count, transposed, rows, depth, work, sums, width)
-                for channel in loop(0, columns, self.dot.channels):
-                    panel = args.weights.view(I8) + (plane.matrix * matrix_columns + column + channel) * depth
-                    self._multiply_panel(codes, args.pitch, rows, panel, depth, sums + channel)
+                block = args.weights.view(self.dot.weights) + (plane.matrix * matrix_columns + column) * depth
+                self._multiply_block(codes, args.pitch, rows, block, columns, depth, args.slice_depth, sums)
                 tile = Tile(plane.out_row + row, rows, plane.out_column + column, columns)
                 evaluate(args.output, buffers, tile, sums, width, row_sums)
 
+    def _multiply_block(
+        self, codes: Pointer, pitch: Value, rows: Value, block: Pointer, columns: Value, depth: Value,
+        slice_depth: Value, sums: Pointer,
+    ) -> None:  # fmt: skip
+        channels = self.dot.channels
+        for channel in loop(0, columns, channels):
+            for k in loop(0, jit.maximum(depth, 1), slice_depth):
+                sliced_codes = codes + k * self.dot.activations.size
+                panel, length = block + (channel * depth + k * channels), jit.minimum(slice_depth, depth - k)
+                self._multiply_panel(sliced_codes, pitch, rows, panel, length, sums + channel, (k > 0) | self.corrected)
+
     def _multiply_panel(
-        self, codes: Pointer, pitch: Value, rows: Value, panel: Pointer, depth: Value, sums: Pointer
+        self, codes: Pointer, pitch: Value, rows: Value, panel: Pointer, depth: Value, sums: Pointer, adds: Value
     ) -> None:
+        """Set `sums` to the product, or add it to them."""
         dot, width = self.dot, block_channels(self.dot)
         # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
-        ahead = Var(depth * dot.channels)
+        next_panel, fetched = (panel + depth * dot.channels).view(U8), Var(0)
         passes = jit.maximum(rows // dot.rows, 1)
-        fetch_bytes = (passes + (dot.depth * dot.channels - 1)) // passes
+        fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
 
         for first, height in strips(0, rows, _tile_heights(dot.rows)):
             # A stack that the tile does not fill repeats its last row, into rows of `sums` that nobody reads.
@@ -191,29 +214,30 @@ class Gemm(IsaKernel):
                 ]
                 for stack in stacks
             ]
-            accumulators = [[Var(dot.stack([self._initial(at) for at in out])) for out in row] for row in outputs]
+            zero = jit.constant(dot.sums.x(dot.lanes * dot.stacked_rows), 0)
+            accumulators = [[Var(zero) for _ in row] for row in outputs]
+            tile = list(zip(itertools.chain(*accumulators), itertools.chain(*outputs), strict=True))
+            with when(adds):
+                for accumulator, out in tile:
+                    accumulator.set(dot.stack([at.load(dot.lanes) for at in out]))
 
             for k in loop(0, depth, dot.depth):
                 if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
-                    (panel + ahead).prefetch()
-                    ahead += fetch_bytes
+                    (next_panel + fetched).prefetch()
+                    fetched += fetch_bytes
                 groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
                 weights = [
                     dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])
                     for vector in range(dot.vectors)
                 ]
                 for stack, row_accumulators in zip(inputs, accumulators, strict=True):
-                    activations = dot.load_activations([row + k for row in stack])
+                    activations = dot.load_activations([row.view(dot.activations) + k for row in stack])
                     for accumulator, weight in zip(row_accumulators, weights, strict=True):
                         accumulator.set(dot.multiply_add(accumulator, activations, weight))
 
-            for row_outputs, row_accumulators in zip(outputs, accumulators, strict=True):
-                for out, accumulator in zip(row_outputs, row_accumulators, strict=True):
-                    for at, vector_sums in list(zip(out, dot.unstack(accumulator), strict=True))[:height]:
-                        at.store(vector_sums)
-
-    def _initial(self, sums: Pointer) -> Value:
-        return sums.load(self.dot.lanes) if self.corrected else jit.constant(sums.element.x(self.dot.lanes), 0)
+            for accumulator, out in tile:
+                for at, vector_sums in zip(out, dot.unstack(accumulator), strict=True):
+                    at.store(vector_sums)
 
     def _sum_rows(self, codes: Pointer, pitch: Value, rows: Value, depth: Value, out: Pointer) -> None:
         for row in loop(0, rows):
@@ -229,63 +253,36 @@ def _tile_heights(rows: int) -> list[int]:
     return [rows, *(1 << power for power in reversed(range((rows - 1).bit_length())))]
 
 
-def _activation_shift(dot: Dot, dtype: DType) -> int:
-    """What the kernel adds to activation codes before it multiplies them."""
-    return dot.activations.limits[0] - Type.of(dtype).limits[0]
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """Packed weights, with what turns the kernel's raw sums into `sum((a - za) * (w - zw))`.
-
-    The terms may wrap in int32. Their total is still right, since the caller has shown that it fits.
-    """
+class Operand(NamedTuple):
+    """The right operand."""
 
     weights: PackedWeights
-    input_dtype: DType
-    weight_zero_point: Array
-    """As the weights are stored, and shaped to broadcast against the result, like the next two."""
-    centred_sums: Array
-    excess: Array
+    needs_row_sums: bool = False
 
-    @staticmethod
-    def of(weights: PackedWeights, input_dtype: DType, codes: Codes, shape: Shape) -> Product:
-        """`shape` lays the weights' [matrices, N] columns against the result."""
-        stored_zero_point = codes.zero_point - (128 if codes.dtype == np.uint8 else 0)
-        sums, negative_sums = (part.astype(np.int64).reshape(shape) for part in weights.sums)
-        excess = negative_sums if weights.dot.adds_negative_weights else np.zeros_like(sums)
-        return Product(weights, input_dtype, stored_zero_point, sums - weights.depth * stored_zero_point, excess)
 
-    def exact_sums(self, input_zero_point: Array, bias: Array | int = 0) -> Term:
-        shift = _activation_shift(self.weights.dot, self.input_dtype)
-        offsets = bias - self.excess - shift * self.centred_sums
-        sums: Term
-        if input_zero_point.size == 1:
-            sums = ACCUMULATOR + (offsets - input_zero_point.reshape(()) * self.centred_sums)
-        else:
-            sums = ACCUMULATOR + offsets - Term.constant(input_zero_point, I32) * self.centred_sums
-        if self.weight_zero_point.any():
-            sums -= ROW_SUM * self.weight_zero_point
-        return sums
+def activation_shift(dot: Dot, dtype: DType) -> int:
+    """What the kernel adds to activation codes before it multiplies them."""
+    return 0 if dtype.kind == "f" else dot.activations.limits[0] - Type.of(dtype).limits[0]
 
 
 def gemm_step(
-    isa: Isa, activations: Activations, product: Product, planes: Array, output: Evaluator, threads: int
+    isa: Isa, activations: Activations, operand: Operand, planes: Array, output: Evaluator, threads: int
 ) -> Step:
     """`planes` is a `Plane.table`. At least one has rows to compute."""
-    weights = product.weights
+    weights = operand.weights
     dot, depth, width = weights.dot, weights.padded_depth, block_channels(weights.dot)
+    row_bytes = depth * dot.activations.size
     corrected = weights.entries is not None
-    flip = _activation_shift(dot, activations.dtype) != 0
+    flip = activation_shift(dot, activations.dtype) != 0
     pitch = activations.row_bytes
     in_place = pitch is not None and not flip and depth == weights.depth
     if pitch is None or not in_place:
-        pitch = round_up(depth, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
+        pitch = round_up(row_bytes, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
 
     rows = int((planes[:, 3] - planes[:, 2]).max())
-    block_rows = _block_rows(rows, depth * (3 if corrected else 1), len(planes), weights, threads)
+    block_rows = _block_rows(rows, row_bytes * (3 if corrected else 1), len(planes), weights, threads)
     row_blocks, blocks = ceil_div(rows, block_rows), ceil_div(weights.columns, width)
-    block_cycles = block_rows * (depth + 16) * width / 32
+    block_cycles = block_rows * (row_bytes + 16) * width / 32
     task_blocks = min(blocks, task_size(len(planes) * row_blocks * blocks, block_cycles, threads))
     column_tasks = ceil_div(blocks, task_blocks)
 
@@ -297,18 +294,20 @@ def gemm_step(
         transposed=corrections.transposed_bytes(isa, block_rows, depth) if corrected else 0,
         work=corrections.work_bytes(isa, width) if corrected else 0,
     )
-    *offsets, end = np.cumsum([SCRATCH_HEADER, *(round_up(size, CACHE_LINE) for size in sizes)]).tolist()
+    *offsets, end = itertools.accumulate([round_up(size, CACHE_LINE) for size in sizes], initial=SCRATCH_HEADER)
 
+    patches = Patches(activations.geometry, activations.tap_bytes, activations.padding)
     arguments = _Arguments(
         planes=Ref.to(planes),
         input=activations.data,
         pitch=pitch,
         in_place=in_place,
         copy_patches=Ref() if in_place else Ref.code(CopyPatches(isa, flip)),
-        patches=Ref.record(Patches(activations.geometry, activations.tap_bytes, activations.padding)),
-        needs_row_sums=bool(product.weight_zero_point.any()),
+        patches=Ref() if in_place else Ref.record(patches),
+        needs_row_sums=operand.needs_row_sums,
         depth=weights.depth,
         padded_depth=depth,
+        slice_depth=_slice_depth(dot, depth),
         columns=weights.columns,
         weights=weights.panels,
         starts=Ref() if weights.starts is None else Ref.to(weights.starts),
@@ -321,6 +320,11 @@ def gemm_step(
         output=output,
     )
     return Step(Gemm(isa, dot, corrected), arguments, len(planes) * row_blocks * column_tasks, end)
+
+
+def _slice_depth(dot: Dot, depth: int) -> int:
+    slices = ceil_div(depth * dot.channels * dot.weights.size, _SLICE_BYTES)
+    return round_up(ceil_div(depth, slices), dot.depth) if slices else dot.depth
 
 
 def _block_rows(rows: int, row_bytes: int, planes: int, weights: PackedWeights, threads: int) -> int:

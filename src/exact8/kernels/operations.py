@@ -12,7 +12,7 @@ from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import F16, F32, F64, I32, U8, U16, Type, Value, Var, select, while_
 
-from .formula import OPERATIONS, Emitter, _typeless, convert, operation
+from .formula import OPERATIONS, Emitter, typeless, convert, operation
 from .transcendental import copy_sign
 
 
@@ -21,11 +21,11 @@ def _predicate(test: Callable[..., Value]) -> Emitter:
 
 
 OPERATIONS.update(
-    negate=_typeless(operator.neg),
-    bitwise_and=_typeless(operator.and_),
-    bitwise_or=_typeless(operator.or_),
-    bitwise_xor=_typeless(operator.xor),
-    bitwise_not=_typeless(operator.invert),
+    negate=typeless(operator.neg),
+    bitwise_and=typeless(operator.and_),
+    bitwise_or=typeless(operator.or_),
+    bitwise_xor=typeless(operator.xor),
+    bitwise_not=typeless(operator.invert),
     equal=_predicate(operator.eq),
     less=_predicate(operator.lt),
     less_equal=_predicate(operator.le),

@@ -10,8 +10,8 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I8, I16, I32, Pointer, Value, Var, loop, when
-from exact8.numerics import Array, ceil_div, round_up
+from exact8.jit import I8, I16, I32, Pointer, Type, Value, Var, loop, when
+from exact8.numerics import Array, DType, Shape, ceil_div, round_up
 from exact8.runtime import Program, Ref, Step, aligned_empty, read
 
 from . import corrections
@@ -32,15 +32,18 @@ def block_channels(dot: Dot) -> int:
 
 @dataclass(frozen=True, eq=False)
 class PackedWeights:
-    """A stack of K x N matrices of int8. Unsigned weights are stored less 128."""
+    """A stack of K x N matrices of int8 or float32. Unsigned weights are stored less 128."""
 
     dot: Dot
+    matrices: int
     depth: int
     columns: int
     panels: Ref
     """[matrix][panel][K / group][channel][group], with zeros past K and N."""
     sums: Array
-    """[2][matrix][N], int32: each column's sum, and the sum of its negative weights."""
+    """[2][matrix][N], int32: each column's sum, and the sum of its negative weights.
+
+    Empty for float32, and for weights that are packed during a run."""
     starts: Array | None = None
     """[matrix][block] and one more: where each block's corrections start. None if there are none."""
     entries: Array | None = None
@@ -55,17 +58,27 @@ class PackedWeights:
 
     @property
     def nbytes(self) -> int:
-        panels = len(self.sums[0]) * self.padded_depth * round_up(self.columns, self.dot.channels)
+        panels = panel_bytes(self.dot, (self.matrices, self.depth, self.columns))
         return panels + sum(part.nbytes for part in (self.sums, self.starts, self.entries) if part is not None)
 
 
+def panel_bytes(dot: Dot, shape: Shape) -> int:
+    matrices, depth, columns = shape
+    return matrices * round_up(depth, dot.depth) * round_up(columns, dot.channels) * dot.weights.size
+
+
+def dot_for_any_weights(isa: Isa, dtype: DType) -> Dot:
+    """The strategy that needs no look at the values."""
+    return isa.float_dot if dtype.kind == "f" else next(dot for dot in isa.dots if not dot.sums_in_int16)
+
+
 def pack_weights(isa: Isa, weights: Array, rows: int | None) -> PackedWeights:
-    """Pack 8-bit `weights` [matrices, K, N] for runs of about this many rows.
+    """Pack `weights` [matrices, K, N] for runs of about this many rows.
 
     With `rows` None they are to be used once, so no time goes into analysing them.
     """
-    candidates = [dot for dot in isa.dots if not dot.sums_in_int16]
-    if rows is not None and weights.size and len(isa.dots) > 1:
+    candidates = [dot_for_any_weights(isa, weights.dtype)]
+    if rows is not None and weights.size and weights.itemsize == 1 and len(isa.dots) > 1:
         candidates = _fastest_first(isa, weights, max(rows, 1))
     return next(filter(None, (pack_for(isa, dot, weights) for dot in candidates)))
 
@@ -94,13 +107,13 @@ def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
     """None if the strategy would need too many corrections."""
     matrices, depth, columns = weights.shape
     padded_depth, panels = round_up(depth, dot.depth), ceil_div(columns, dot.channels)
-    packed = Ref.to(aligned_empty(matrices * panels * dot.channels * padded_depth))
-    sums = np.zeros((2, matrices, panels * dot.channels), np.int32)
+    packed = Ref.to(aligned_empty(panel_bytes(dot, weights.shape)))
+    sums = np.zeros((2, matrices, panels * dot.channels * (dot.weights == I8)), np.int32)
     if weights.size:
         Program([pack_step(isa, dot, View.of(weights), packed, Ref.to(sums), 1)], 0, 1).run()
     sums = sums[..., :columns]
     if not dot.sums_in_int16:
-        return PackedWeights(dot, depth, columns, packed, sums)
+        return PackedWeights(dot, matrices, depth, columns, packed, sums)
 
     capacity = int(_MAX_OVERHEAD * weights.size / corrections.ENTRY_BYTES)
     if not corrections.can_correct(isa, padded_depth):
@@ -115,7 +128,7 @@ def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
     if starts[-1] > capacity:
         return None
     listed = (starts, entries[: starts[-1]].copy()) if starts[-1] else (None, None)
-    return PackedWeights(dot, depth, columns, packed, sums, *listed)
+    return PackedWeights(dot, matrices, depth, columns, packed, sums, *listed)
 
 
 class _PackArguments(NamedTuple):
@@ -152,12 +165,13 @@ def pack_step(isa: Isa, dot: Dot, weights: View, packed: Ref, sums: Ref, threads
         panels,
         size,
     )
-    kernel = Pack(isa, dot.group, dot.channels, flip=weights.dtype == np.uint8)
+    kernel = Pack(isa, dot.weights, dot.group, dot.channels, flip=weights.dtype == np.uint8)
     return Step(kernel, arguments, ceil_div(matrices * panels, size))
 
 
 @dataclass(frozen=True)
 class Pack(IsaKernel):
+    element: Type
     group: int
     channels: int
     flip: bool
@@ -167,15 +181,16 @@ class Pack(IsaKernel):
         all_panels = args.matrices * args.panels
         for index in loop(task * args.task_panels, jit.minimum((task + 1) * args.task_panels, all_panels)):
             matrix, column = index // args.panels, index % args.panels * self.channels
-            source = args.weights.view(I8) + (matrix * args.matrix_stride + column * args.column_stride)
-            panel = args.packed.view(I8) + index * self.channels * args.padded_depth
+            source = args.weights + (matrix * args.matrix_stride + column * args.column_stride)
+            panel = args.packed.view(self.element) + index * self.channels * args.padded_depth
             for k in loop(0, args.padded_depth, self.group):
                 self._pack_group(
                     source + k * args.depth_stride, args.depth_stride, args.column_stride,
                     args.depth - k, args.columns - column, panel + k * self.channels,
                 )  # fmt: skip
-            sums = args.sums.view(I32) + index * self.channels
-            self._sum_columns(panel, args.padded_depth, sums, sums + all_panels * self.channels)
+            if self.element == I8:
+                sums = args.sums.view(I32) + index * self.channels
+                self._sum_columns(panel, args.padded_depth, sums, sums + all_panels * self.channels)
 
     def _pack_group(
         self, source: Pointer, depth_stride: Value, column_stride: Value, depth: Value, columns: Value, out: Pointer
@@ -183,24 +198,25 @@ class Pack(IsaKernel):
         """`depth` and `columns` are what remains of the matrix."""
         group, channels = self.group, self.channels
 
-        def signed(codes: Value) -> Value:
-            return codes ^ -128 if self.flip else codes
+        def load(offset: Value, count: int) -> Value:
+            weights = (source + offset).view(self.element).load(count)
+            return weights ^ -128 if self.flip else weights
 
         is_whole = (depth >= group) & (columns >= channels)
-        by_rows = is_whole & (column_stride == 1)
-        by_columns = is_whole & (depth_stride == 1) & ~by_rows
+        by_rows = is_whole & (column_stride == self.element.size)
+        by_columns = is_whole & ((depth_stride == self.element.size) | (group == 1)) & ~by_rows
         with when(by_rows):
-            rows = jit.concatenate([(source + depth_stride * k).load(channels) for k in range(group)])
+            rows = jit.concatenate([load(depth_stride * k, channels) for k in range(group)])
             order = [k * channels + channel for channel in range(channels) for k in range(group)]
-            out.store(signed(jit.shuffle(rows, rows, order)))
+            out.store(jit.shuffle(rows, rows, order))
         with when(by_columns):
             for channel in range(channels):
-                (out + channel * group).store(signed((source + column_stride * channel).load(group)))
+                (out + channel * group).store(load(column_stride * channel, group))
         with when(~(by_rows | by_columns)):
-            out.store(jit.constant(I8.x(group * channels), 0))
+            out.store(jit.constant(self.element.x(group * channels), 0))
             for column in loop(0, jit.minimum(columns, channels)):
                 for k in loop(0, jit.minimum(depth, group)):
-                    out[column * group + k] = signed(source[k * depth_stride + column * column_stride])
+                    out[column * group + k] = load(k * depth_stride + column * column_stride, 1)
 
     def _sum_columns(self, panel: Pointer, depth: Value, sums: Pointer, negative_sums: Pointer) -> None:
         lanes, pairs = self.isa.lanes, self.group // 2

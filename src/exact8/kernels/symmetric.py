@@ -46,23 +46,19 @@ class QuantizeRows(IsaKernel):
             scale = jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
             args.scales.view(bits)[row] = (self.isa.narrow_half(scale) if self.real == F16 else scale).view(bits)
             with when(is_usable & (largest >= _TINY)):
-                self._quantize(values, codes, args.columns, [_LIMIT / largest], self._widths)
+                self._quantize(values, codes, args.columns, [_LIMIT / largest], self.widths)
             with when(is_usable & (largest < _TINY)):
                 boost = jit.constant(F32, _BOOST)
                 self._quantize(values, codes, args.columns, [boost, _LIMIT / (largest * boost)], (1,))
             with when(~is_usable):
-                for column, lanes in strips(0, args.columns, self._widths):
+                for column, lanes in strips(0, args.columns, self.widths):
                     (codes + column).store(jit.constant(I8.x(lanes), 0))
-
-    @property
-    def _widths(self) -> tuple[int, ...]:
-        return 4 * self.isa.lanes, self.isa.lanes, 1
 
     def _largest_magnitude(self, values: Pointer, columns: Value) -> Value:
         """As bits. They order like the magnitudes, with NaN above infinity."""
         bits = values.element
-        largest = {lanes: Var(jit.constant(bits.x(lanes), 0)) for lanes in self._widths}
-        for column, lanes in strips(0, columns, self._widths):
+        largest = {lanes: Var(jit.constant(bits.x(lanes), 0)) for lanes in self.widths}
+        for column, lanes in strips(0, columns, self.widths):
             largest[lanes].set(jit.maximum(largest[lanes], (values + column).load(lanes) & bits.limits[1]))
         wide, narrow, scalar = (variable.get() for variable in largest.values())
         for part in wide.split(self.isa.lanes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ from exact8.numerics import ceil_div
 from exact8.runtime import Ref, read
 
 from .base import IsaKernel
+from .moves import copy_bytes, write_bytes
 from .view import View
 
 Pair: TypeAlias = tuple[int, int]
@@ -129,7 +130,7 @@ class CopyPatches(IsaKernel):
     ) -> None:  # fmt: skip
         patches = read(Patches, arguments, buffers)
         y_axis, x_axis, size = patches.geometry.y, patches.geometry.x, patches.tap_bytes
-        padding = patches.padding.load()
+        padding = patches.padding.load() ^ (0x80 if self.flip else 0)
         taps_adjoin, line_bytes = (tap_bytes(x_axis) == size) | (x_axis.taps == 1), x_axis.taps * size
         for position in positions(patches.geometry, images, first, count):
             in_one_piece = taps_adjoin & is_all_inside(x_axis, position.left)
@@ -138,32 +139,13 @@ class CopyPatches(IsaKernel):
                 line = rows + (position.pixel * pitch + y_tap * line_bytes)
                 has_line = is_inside(y_axis, position.top, y_tap)
                 with when(has_line & in_one_piece):
-                    self._copy(line, line_bytes, source)
+                    copy_bytes(self.isa, line, line_bytes, source, self.flip)
                 with when(~(has_line & in_one_piece)):
                     for x_tap in loop(0, x_axis.taps):
                         has_pixel = has_line & is_inside(x_axis, position.left, x_tap)
                         with when(has_pixel):
-                            self._copy(line + x_tap * size, size, source + x_tap * tap_bytes(x_axis))
+                            copy_bytes(
+                                self.isa, line + x_tap * size, size, source + x_tap * tap_bytes(x_axis), self.flip
+                            )
                         with when(~has_pixel):
-                            self._write(line + x_tap * size, size, lambda _, lanes: padding.splat(lanes))
-
-    def _copy(self, destination: Pointer, size: Value, source: Pointer) -> None:
-        self._write(destination, size, lambda offset, lanes: (source + offset).load(lanes))
-
-    def _write(self, destination: Pointer, size: Value, get: Callable[[Value, int], Value]) -> None:
-        """Uses the widest move that fits. The last one overlaps its neighbour rather than pass the end."""
-
-        def move(offset: Value, lanes: int) -> None:
-            codes = get(offset, lanes)
-            (destination + offset).store(codes ^ 0x80 if self.flip else codes)
-
-        def write(lanes: int) -> None:
-            with when(size >= lanes):
-                for offset in loop(0, size - lanes, lanes):
-                    move(offset, lanes)
-                move(size - lanes, lanes)
-            if lanes > 1:
-                with when(size < lanes):
-                    write(lanes // 2 if lanes > 4 else 1)
-
-        write(4 * self.isa.lanes)
+                            write_bytes(self.isa, line + x_tap * size, size, lambda _, lanes: padding.splat(lanes))

@@ -188,7 +188,7 @@ def _pair(name: str, value: Any, low: int) -> Pair:
 
 def pack(isa: Isa, problem: Problem, weights: Array, *, reused: bool) -> ConvolutionWeights:
     rows = row_count(problem.result.shape) if reused else None
-    return ConvolutionWeights.pack(isa, weights, problem.weights, problem.groups, problem.x.dtype, rows)
+    return ConvolutionWeights.pack(isa, weights, problem.weights.zero_point, problem.groups, problem.x.dtype, rows)
 
 
 def plan(isa: Isa, problem: Problem, weights: ConvolutionWeights) -> Job:

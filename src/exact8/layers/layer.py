@@ -54,7 +54,7 @@ class Job:
     outputs: tuple[TensorInfo, ...]
     steps: Callable[[range, int], Sequence[Step]]
     """For a window of rows, which is not empty, and a number of threads."""
-    workspace_bytes: int = 0
+    temporaries: Sequence[int] = ()
 
 
 def argument_view(index: int, info: TensorInfo) -> View:
@@ -93,7 +93,7 @@ class Layer:
             window = range(row_count(work.outputs[0].shape)) if window is None else window
             has_work = window and any(output.size for output in work.outputs)
             steps = work.steps(window, threads) if has_work else []
-            return Program(steps, len(shapes) + len(work.outputs), threads, work.workspace_bytes)
+            return Program(steps, len(shapes) + len(work.outputs), threads, work.temporaries)
 
         self._job, self._program = job, program
 

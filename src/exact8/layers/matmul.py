@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from exact8.isa import Isa, current_isa
 from exact8.kernels import stages
 from exact8.kernels.elementwise import output_stage
-from exact8.kernels.gemm import Activations, Product, batch_planes, gemm_step
+from exact8.kernels.gemm import Activations, batch_planes, gemm_step
 from exact8.kernels.packing import PackedWeights, pack_weights
+from exact8.kernels.product import Product
 from exact8.kernels.view import View
 from exact8.numerics import Array, Codes, Quantization, Shape
 from exact8.runtime import Step, argument
@@ -133,16 +134,20 @@ def pack(isa: Isa, problem: Problem, b: Array, *, reused: bool) -> PackedWeights
 def plan(isa: Isa, problem: Problem, weights: PackedWeights) -> Job:
     a_shape, (*b_batch, _, columns) = problem.a_shape, problem.b_shape
     shape = (*np.broadcast_shapes(a_shape[:-2], tuple(b_batch)), a_shape[-2], columns)
-    product = Product.of(weights, problem.a.dtype, problem.b, (*b_batch, 1, columns))
+    product = Product.of(weights, (problem.a.dtype, problem.b.dtype), problem.b.zero_point, (*b_batch, 1, columns))
     sums = stages.add_bias(functools.partial(product.exact_sums, problem.a.zero_point), problem.bound, problem.bias)
     formula = stages.to_output(sums, problem.a.scale * problem.b.scale, problem.output, problem.bias)
-    activations = Activations.matrix(View.dense(argument(0), problem.a.dtype, a_shape))
+    a = View.dense(argument(0), problem.a.dtype, a_shape)
     stage = functools.cache(lambda: output_stage(isa, formula, View.dense(argument(1), problem.result.dtype, shape)))
     # With a vector for b, the result's last axis is the product's rows.
     per_row = row_count(shape) // max(row_count(problem.result.shape), 1)
 
     def steps(window: range, threads: int) -> list[Step]:
         rows = range(window.start * per_row, window.stop * per_row)
-        return [gemm_step(isa, activations, product, batch_planes(a_shape, tuple(b_batch), rows), stage(), threads)]
+        return [
+            gemm_step(
+                isa, Activations.matrix(a), product.operand, batch_planes(a, tuple(b_batch), rows), stage(), threads
+            )
+        ]
 
     return Job((problem.result,), steps)

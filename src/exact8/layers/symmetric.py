@@ -15,12 +15,13 @@ from exact8.jit import F32
 from exact8.kernels import stages
 from exact8.kernels.elementwise import output_stage
 from exact8.kernels.formula import Term
-from exact8.kernels.gemm import Activations, Product, batch_planes, gemm_step
+from exact8.kernels.gemm import Activations, batch_planes, gemm_step
 from exact8.kernels.packing import PackedWeights, pack_weights
+from exact8.kernels.product import Product
 from exact8.kernels.symmetric import quantize_rows_step
 from exact8.kernels.view import View
-from exact8.numerics import Array, Codes, Quantization, round_up
-from exact8.runtime import CACHE_LINE, WORKSPACE, Step, argument
+from exact8.numerics import Array, Codes, Quantization
+from exact8.runtime import Step, argument, temporary
 
 from . import checks
 from .checks import FLOAT16, FLOAT32, INT8, TensorInfo, TensorLike
@@ -116,19 +117,19 @@ class HybridFullyConnected:
 
 def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
     x, rows = argument_view(0, problem.x), row_count(problem.x.shape)
-    codes = View.dense(WORKSPACE, INT8, (rows, weights.depth))
-    scales = View.dense(WORKSPACE + round_up(codes.size, CACHE_LINE), x.dtype, (rows, 1))
-    product = Product.of(weights, INT8, problem.weights, (weights.columns,))
+    codes = View.dense(temporary(0), INT8, (rows, weights.depth))
+    scales = View.dense(temporary(1), x.dtype, (rows, 1))
+    product = Product.of(weights, (INT8, INT8), problem.weights.zero_point, (weights.columns,))
     value = product.exact_sums(np.zeros((), np.int64)).to(F32) * (Term.load(scales).to(F32) * problem.weights.scale)
     formula = stages.finish(value if problem.bias is None else value + problem.bias, problem.output)
     out = View.dense(argument(1), x.dtype, (rows, weights.columns))
     stage = functools.cache(lambda: output_stage(isa, formula, out))
 
     def steps(window: range, threads: int) -> list[Step]:
-        planes = batch_planes(codes.shape, (), window)
+        planes = batch_planes(codes, (), window)
         return [
             quantize_rows_step(isa, x, codes.ref, scales.ref, window, threads),
-            gemm_step(isa, Activations.matrix(codes), product, planes, stage(), threads),
+            gemm_step(isa, Activations.matrix(codes), product.operand, planes, stage(), threads),
         ]
 
-    return Job((problem.result,), steps, scales.ref.offset + rows * x.dtype.itemsize)
+    return Job((problem.result,), steps, (codes.size, rows * x.dtype.itemsize))

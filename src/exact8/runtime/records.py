@@ -7,6 +7,7 @@ table of where the buffers are.
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import sys
@@ -30,25 +31,27 @@ def _address_reader() -> Callable[[NDArray[Any]], int]:
     word_at, header = ctypes.c_size_t.from_address, object.__basicsize__
     probe = np.empty(1)
     if sys.implementation.name == "cpython" and word_at(id(probe) + header).value == probe.ctypes.data:
-        return lambda array: word_at(id(array) + header).value
-    return lambda array: array.ctypes.data
+        return lambda data: word_at(id(data) + header).value
+    return lambda data: data.ctypes.data
 
 
 address_of = _address_reader()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Ref:
     """An offset in bytes into a buffer. Buffer 0 starts at address zero, and so covers all memory."""
 
     buffer: int = 0
     offset: int = 0
-    owner: object = field(default=None, compare=False, repr=False)
+    owner: object = field(default=None, repr=False)
     """Keeps the memory alive."""
+    reaches: frozenset[int] = frozenset()
+    """For a record, the temporary buffers that it or the records behind it refer to."""
 
     @staticmethod
-    def to(array: NDArray[Any]) -> Ref:
-        return Ref(0, address_of(array), array)
+    def to(data: NDArray[Any]) -> Ref:
+        return Ref(0, address_of(data), data)
 
     @staticmethod
     def code(kernel: Kernel) -> Ref:
@@ -58,30 +61,32 @@ class Ref:
     def record(fields: Iterable[Any]) -> Ref:
         """Write integers, addresses and tuples of them, in order."""
         words: list[int] = []
-        owners: list[object] = []
-
-        def write(item: Any) -> None:
-            if isinstance(item, Ref):
-                words.extend((item.buffer, item.offset))
-                owners.append(item.owner)
-            elif isinstance(item, tuple):
-                for member in item:
-                    write(member)
-            else:
-                words.append(item)
-
-        write(tuple(fields))
-        array = np.array(words, np.int64)
-        return Ref(0, address_of(array), (array, owners))
+        refs: list[Ref] = []
+        _flatten(fields, words, refs)
+        encoded = array.array("q", words)
+        reaches = frozenset([ref.buffer for ref in refs if ref.buffer < 0]).union(*[ref.reaches for ref in refs])
+        owners = (encoded, *[ref.owner for ref in refs if ref.owner is not None])
+        return Ref(0, encoded.buffer_info()[0], owners, reaches)
 
     def __add__(self, offset: int) -> Ref:
-        return Ref(self.buffer, self.offset + offset, self.owner)
+        return Ref(self.buffer, self.offset + offset, self.owner, self.reaches)
 
     def __deepcopy__(self, memo: object) -> Ref:
         return self  # A copy of the owner would not keep this address alive.
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a prepared layer holds addresses in this process; configure it where it will run")
+
+
+def _flatten(fields: Iterable[Any], words: list[int], refs: list[Ref]) -> None:
+    for item in fields:
+        if type(item) is Ref:
+            words += (item.buffer, item.offset)
+            refs.append(item)
+        elif isinstance(item, tuple):
+            _flatten(item, words, refs)
+        else:
+            words.append(item)
 
 
 def read(layout: type, records: Pointer, buffers: Pointer, index: Value | int = 0) -> Any:
@@ -102,6 +107,10 @@ def read(layout: type, records: Pointer, buffers: Pointer, index: Value | int = 
 @functools.cache
 def _fields(layout: type) -> dict[str, type]:
     return typing.get_type_hints(layout)
+
+
+def record_bytes(layout: type) -> int:
+    return 8 * _word_count(layout)
 
 
 def _word_count(kind: type) -> int:

@@ -43,8 +43,11 @@ class ProgramRecord(NamedTuple):
     steps: Ref
     step_count: int
     threads: int
-    scratch: Ref
+    scratch_offset: int
     scratch_stride: int
+    temporary_offsets: Ref
+    temporary_count: int
+    given_count: int
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,14 @@ class _SchedulerKernel(Kernel):
 class RunProgram(_SchedulerKernel):
     """Runs every step. While another caller has the pool, this one works alone rather than wait."""
 
-    def emit(self, record: Pointer, buffers: Pointer, pool: Pointer) -> None:
-        program, state = read(ProgramRecord, record, buffers), pool.view(I64)
+    def emit(self, record: Pointer, given: Pointer, workspace: Pointer, pool: Pointer) -> None:
+        program, state = read(ProgramRecord, record, given), pool.view(I64)
+        # The table of buffers opens the workspace. Temporaries have negative indices.
+        buffers, scratch = workspace.view(I64) + program.temporary_count, workspace + program.scratch_offset
+        for index in loop(0, program.given_count):
+            (buffers + index).store_pointer((given.view(I64) + index).load_pointer())
+        for index in loop(0, program.temporary_count):
+            (buffers + ~index).store_pointer(workspace + program.temporary_offsets.view(I64)[index])
         with cpu.default_float_control(self.architecture):
             for index in loop(0, program.step_count):
                 step = read(StepRecord, program.steps, buffers, index)
@@ -73,14 +82,14 @@ class RunProgram(_SchedulerKernel):
                     (state + _TASK).store_pointer(step.task)
                     (state + _ARGUMENTS).store_pointer(step.arguments)
                     (state + _BUFFERS).store_pointer(buffers)
-                    (state + _SCRATCH).store_pointer(program.scratch)
+                    (state + _SCRATCH).store_pointer(scratch)
                     state[_SCRATCH_STRIDE] = program.scratch_stride
                     self._share(state, step.task_count, threads)
                     (state + _BUSY).store_release(0)
                 with when(~shared):
-                    _forget(program.scratch)
+                    _forget(scratch)
                     for task in loop(0, step.task_count):
-                        step.task.call(step.arguments, buffers, task, program.scratch)
+                        step.task.call(step.arguments, buffers, task, scratch)
 
     def _share(self, state: Pointer, tasks: Value, threads: Value) -> None:
         (state + _UNFINISHED).store_release(tasks)

@@ -1,0 +1,85 @@
+"""Matmul on traced tensors, in integers whenever both operands are 8-bit codes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from exact8.jit import F32
+from exact8.kernels.elementwise import Evaluator
+from exact8.kernels.formula import accumulator
+from exact8.kernels.gemm import Activations, Operand, batch_planes, gemm_step
+from exact8.kernels.packing import PackedWeights
+from exact8.kernels.view import View
+from exact8.numerics import Array, Shape
+from exact8.runtime import Step
+
+from . import products
+from .products import Codes, row_count
+from .quantized import Dequantized
+from .tensor import FLOAT32, INT32, Producer, Tensor, broadcast_shapes, require
+from .trace import Label, Trace
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias` for float32, with NumPy's rules. The bias is as for `scale_sums`."""
+    if a.rank == 1 or b.rank == 1:
+        return _with_vectors(lambda x, y: matmul(x, y, bias), a, b)
+    shape, reason = _result_shape(a, b), products.why_float(a, b, [-1], [-2])
+    if reason is None:
+        assert isinstance(a, Dequantized)
+        assert isinstance(b, Dequantized)
+        sums = functools.partial(integer_matmul, Codes(a.codes, a.zero_point), Codes(b.codes, b.zero_point))
+        return products.scale_sums(sums, a.shape[-1], (a.scale, b.scale), bias)
+    require(FLOAT32, a, b)
+    weights = _pack(b, shape)[0]
+    producer = Producer(_step(a, b.shape, shape, Operand(weights)), Label(f"matmul, {weights}", "float", reason))
+    result = Tensor.produced(accumulator(F32), FLOAT32, shape, producer)
+    return result if bias is None else result + bias
+
+
+def integer_matmul(a: Codes, b: Codes, bias: Array | int = 0) -> Tensor:
+    """The exact int32 sums of the centred codes, plus a bias that is known to fit."""
+    if a.codes.rank == 1 or b.codes.rank == 1:
+        return _with_vectors(
+            lambda x, y: integer_matmul(Codes(x, a.zero_point), Codes(y, b.zero_point), bias), a.codes, b.codes
+        )
+    shape, (*batch, depth, columns) = _result_shape(a.codes, b.codes), b.codes.shape
+    products.check_codes(a, b, [-1], [-2], depth)
+    weights, sums = _pack(b.codes, shape)
+    product = products.product_of(weights, sums, (a.codes.dtype, b.codes.dtype), b.zero_point, (*batch, 1, columns))
+    producer = Producer(_step(a.codes, b.codes.shape, shape, product.operand), Label(f"matmul, {weights}", "int8"))
+    return Tensor.produced(product.exact_sums(products.integers(a.zero_point), bias), INT32, shape, producer)
+
+
+def _with_vectors(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    result = multiply(a.reshape((1, *a.shape)) if a.rank == 1 else a, b.reshape((*b.shape, 1)) if b.rank == 1 else b)
+    *batch, rows, columns = result.shape
+    return result.reshape((*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
+
+
+def _result_shape(a: Tensor, b: Tensor) -> Shape:
+    if a.rank < 2 or b.rank < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+    return (*broadcast_shapes([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
+
+
+def _pack(b: Tensor, result: Shape) -> tuple[PackedWeights, View | None]:
+    stack = (math.prod(b.shape[:-2]), *b.shape[-2:])
+    rows = row_count(result) if stack[0] == 1 else result[-2]
+    return products.pack(b, lambda weights: weights.reshape(stack), "matmul", rows)
+
+
+def _step(a: Tensor, b_shape: Shape, result: Shape, operand: Operand) -> Callable[[Evaluator], Step]:
+    trace, rows = Trace.current(), row_count(result)
+    view: View | None = a.stored(range(a.rank))
+    if view and math.prod(b_shape[:-2]) == 1:
+        view = view.reshape((rows, a.shape[-1]))
+    left = view if view and (view.strides[-1] == a.dtype.itemsize or a.shape[-1] == 1) else a.dense()
+
+    def step(output: Evaluator) -> Step:
+        planes = batch_planes(left, b_shape[:-2], range(rows))
+        return gemm_step(trace.isa, Activations.matrix(left), operand, planes, output, trace.threads)
+
+    return step

@@ -1,0 +1,196 @@
+"""Arithmetic, comparisons and activations. Each only extends a formula."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from .. import quantized
+from ..model import quoted
+from ..registry import operator
+from ..tensor import BOOL, FLOAT32, Tensor, apply, require
+from .dtypes import dtype_of
+
+_FLOAT_FUNCTIONS = {
+    "Exp": "exp", "Log": "log", "Erf": "erf", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus",
+    "Sin": "sin", "Cos": "cos",
+}  # fmt: skip
+# Each with the kinds of dtype that it takes.
+_UNARY = {
+    "Abs": ("absolute", "fiu"), "Neg": ("negate", "fi"), "Sign": ("sign", "fiu"), "Sqrt": ("sqrt", "f"),
+    "Floor": ("floor", "f"), "Ceil": ("ceil", "f"), "Round": ("round", "f"), "Not": ("logical_not", "b"),
+    "BitwiseNot": ("bitwise_not", "iu"),
+}  # fmt: skip
+_BINARY = {
+    "Sub": ("subtract", "fiu"), "And": ("logical_and", "b"), "Or": ("logical_or", "b"), "Xor": ("logical_xor", "b"),
+    "BitwiseAnd": ("bitwise_and", "iu"), "BitwiseOr": ("bitwise_or", "iu"), "BitwiseXor": ("bitwise_xor", "iu"),
+}  # fmt: skip
+_COMPARISONS = {
+    "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal", "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+}  # fmt: skip
+
+
+def _of_kind(kinds: str, x: Tensor) -> Tensor:
+    if x.dtype.kind not in kinds:
+        raise TypeError(f"it does not apply to {x.dtype}")
+    return x
+
+
+def function(name: str, x: Tensor) -> Tensor:
+    """One of the float32 functions that we define by a polynomial."""
+    require(FLOAT32, x)
+    return apply(name, x)
+
+
+def _unary(name: str, kinds: str, x: Tensor) -> Tensor:
+    return apply(name, _of_kind(kinds, x))
+
+
+def _binary(name: str, kinds: str, a: Tensor, b: Tensor) -> Tensor:
+    return apply(name, _of_kind(kinds, a), b)
+
+
+def compare(name: str, a: Tensor, b: Tensor) -> Tensor:
+    return apply(name, a, b, dtype=BOOL)
+
+
+for _op, _name in _FLOAT_FUNCTIONS.items():
+    operator(_op, elementwise=True)(functools.partial(function, _name))
+for _op, _name in _COMPARISONS.items():
+    operator(_op, elementwise=True)(functools.partial(compare, _name))
+for _function, _table in ((_unary, _UNARY), (_binary, _BINARY)):
+    for _op, _arguments in _table.items():
+        operator(_op, elementwise=True)(functools.partial(_function, *_arguments))
+
+
+@operator("Add", elementwise=True)
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return quantized.add(_of_kind("fiu", a), b)
+
+
+@operator("Mul", elementwise=True)
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    return quantized.multiply(_of_kind("fiu", a), b)
+
+
+@operator("Div", elementwise=True)
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == b.dtype and a.dtype.kind == "i" and a.value is not None and b.value is not None and b.value.all():
+        return Tensor.constant((a.value - np.fmod(a.value, b.value)) // b.value)  # Shape arithmetic needs no kernel.
+    return _of_kind("fiu", a) / b
+
+
+@operator("Reciprocal", elementwise=True)
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / _of_kind("f", x)
+
+
+@operator("Pow", elementwise=True)
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    if x.dtype.kind == "f" and exponent.is_static and exponent.value is not None and exponent.size == 1:
+        if exponent.rank <= x.rank and exponent.value.item() in (2, 3):
+            return x * x if exponent.value.item() == 2 else x * x * x
+    if _of_kind("fi", x).dtype.kind == "i" and exponent.dtype.kind in "iu":
+        return apply("integer_power", x, exponent.to(x.dtype))
+    if x.dtype.kind == "f":
+        require(FLOAT32, x)
+    return apply("power", x.to(FLOAT32), exponent.to(FLOAT32)).to(x.dtype)
+
+
+@operator("Sum", elementwise=True)
+def sum_(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(add, others, first)
+
+
+@operator("Mean", elementwise=True)
+def mean(first: Tensor, *others: Tensor) -> Tensor:
+    return sum_(first, *others) / (1 + len(others))
+
+
+@operator("Min", elementwise=True)
+def minimum(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(functools.partial(apply, "minimum"), others, first)
+
+
+@operator("Max", elementwise=True)
+def maximum(first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(functools.partial(apply, "maximum"), others, first)
+
+
+@operator("Where", elementwise=True)
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    require(BOOL, condition)
+    require(a.dtype, b)
+    return apply("where", condition, a, b, mixed=True)
+
+
+@operator("IsNaN", elementwise=True)
+def is_nan(x: Tensor) -> Tensor:
+    return apply("is_nan", _of_kind("f", x), dtype=BOOL)
+
+
+@operator("Cast", elementwise=True)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.to(dtype_of(to))
+
+
+@operator("CastLike", elementwise=True)
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.to(like.dtype)
+
+
+@operator("Relu", elementwise=True)
+def relu(x: Tensor) -> Tensor:
+    return quantized.clamp(x, 0.0, math.inf) if x.dtype == FLOAT32 else apply("at_least", x, 0)
+
+
+@operator("Clip", elementwise=True)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    bounds = [
+        default
+        if bound is None
+        else bound.value.item()
+        if bound.value is not None and bound.shape in ((), (1,))
+        else None
+        for bound, default in ((low, -math.inf), (high, math.inf))
+    ]
+    if x.dtype == FLOAT32 and bounds[0] is not None and bounds[1] is not None:
+        return quantized.clamp(x, bounds[0], bounds[1])
+    x = x if low is None else apply("at_least", x, low)
+    return x if high is None else apply("at_most", x, high)
+
+
+@operator("PRelu", elementwise=True)
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    x = x.plain()
+    return where(apply("less", x, 0, dtype=BOOL), x * slope, x)
+
+
+@operator("LeakyRelu", elementwise=True)
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return parametric_relu(x, Tensor.constant(alpha, _of_kind("f", x).dtype))
+
+
+@operator("HardSigmoid", elementwise=True)
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    require(FLOAT32, x)
+    return quantized.clamp(x * alpha + beta, 0.0, 1.0)
+
+
+@operator("HardSwish", elementwise=True)
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@operator("Gelu", "com.microsoft.Gelu", elementwise=True)
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        gate = function("tanh", x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
+    elif approximate == "none":
+        gate = function("erf", x * math.sqrt(0.5))
+    else:
+        raise ValueError(f"approximate is {quoted(approximate)}")
+    return x * apply("fma", gate, 0.5, 0.5)

@@ -1,0 +1,96 @@
+"""Pooling. On quantized tensors it takes the maximum of the codes, or their exact sum."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from exact8.kernels.reduction import Reduction
+from exact8.numerics import INT32_MAX, Array, Shape
+
+from .. import reductions
+from ..quantized import Affine, Dequantized, Scaled
+from ..registry import operator
+from ..tensor import FLOAT32, INT32, Tensor, require
+from ..trace import check_size
+from ..windows import Slide, pool, slides_of
+
+
+def largest(x: Tensor, take: Callable[[Tensor, Reduction], Tensor]) -> Tensor:
+    if isinstance(x, Dequantized) and x.is_per_tensor and x.scale.value is not None:
+        return x.with_codes(take(x.codes, Reduction.MIN if x.scale.value < 0 else Reduction.MAX))
+    return take(x.plain(), Reduction.MAX)
+
+
+def average(x: Tensor, take: Callable[[Tensor, Reduction], Tensor], taken: Array, divisor: Array) -> Tensor:
+    """`take` sums `taken` elements for each result."""
+    require(FLOAT32, x)
+    if isinstance(x, Dequantized) and x.is_per_tensor and x.codes.dtype.itemsize == 1:
+        scale, zero_point = x.scale.value, x.zero_point.value
+        if scale is not None and zero_point is not None and taken.max(initial=0) * 255 <= INT32_MAX:
+            steps = take(x.codes, Reduction.SUM) - Tensor.constant(taken * int(zero_point), INT32)
+            return Scaled(Affine(((steps, np.float64(scale) / divisor),)))
+    return take(x.plain(), Reduction.SUM) / Tensor.constant(divisor, FLOAT32)
+
+
+def with_ceiling(slides: Sequence[Slide], sizes: Shape) -> list[Slide]:
+    """Pad further for one more window, if that starts before the padding at the end."""
+    result = []
+    for slide, size in zip(slides, sizes, strict=True):
+        before, after = slide.padding
+        extra = -(size + before + after - slide.span) % slide.stride
+        is_kept = extra and slide.out_size(size) * slide.stride < size + before
+        result.append(slide._replace(padding=(before, after + extra)) if is_kept else slide)
+    return result
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
+    dilations: Sequence[int] = (), pads: Sequence[int] = (), storage_order: int = 0, strides: Sequence[int] = (),
+) -> Tensor:  # fmt: skip
+    slides = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+    slides = with_ceiling(slides, x.shape[2:]) if ceil_mode else slides
+    return largest(x, lambda values, reduction: pool(values, slides, reduction))
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
+    count_include_pad: int = 0, dilations: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
+) -> Tensor:  # fmt: skip
+    declared, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
+    slides = with_ceiling(declared, sizes) if ceil_mode else declared
+    check_size(np.dtype(np.int64), tuple(max(s.out_size(size), 0) for s, size in zip(slides, sizes, strict=True)))
+    taken = _taps_within(slides, sizes, [(0, 0)] * len(sizes))
+    divisor = _taps_within(slides, sizes, [slide.padding for slide in declared]) if count_include_pad else taken
+    return average(x, lambda values, reduction: pool(values, slides, reduction), taken, np.maximum(divisor, 1))
+
+
+def _taps_within(slides: Sequence[Slide], sizes: Shape, margins: Sequence[tuple[int, int]]) -> Array:
+    """For each window, how many taps fall on the input or its margins."""
+    counts = []
+    for slide, size, (before, after) in zip(slides, sizes, margins, strict=True):
+        starts = np.arange(slide.out_size(size)) * slide.stride - slide.padding[0]
+        first, end = (np.clip(-((starts - edge) // slide.dilation), 0, slide.taps) for edge in (-before, size + after))
+        counts.append(end - first)
+    return np.asarray(functools.reduce(np.multiply.outer, counts))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return mean_over(x, range(2, x.rank))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return largest(x, lambda values, reduction: reductions.reduce(values, range(2, x.rank), reduction))
+
+
+def mean_over(x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = np.prod([x.shape[axis] for axis in axes], dtype=np.int64)
+    return average(
+        x, lambda values, reduction: reductions.reduce(values, axes, reduction), np.array(count), np.array(count)
+    )

@@ -1,0 +1,143 @@
+"""Operators that rearrange elements. Most only change a view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from exact8.numerics import Array
+
+from .. import movement
+from ..registry import operator
+from ..tensor import INT64, Tensor, broadcast_shapes, normalize_axis
+from ..trace import MAX_RANK, check_size
+
+
+def integers(name: str, values: Array) -> list[int]:
+    """A short list, such as a shape or some axes."""
+    if values.ndim > 1 or (values.size and values.dtype.kind not in "iu") or values.size > 2 * MAX_RANK:
+        raise TypeError(f"{name} must be a short list of integers, not {values.dtype} of shape {values.shape}")
+    return [int(value) for value in values.reshape(-1).tolist()]
+
+
+def distinct_axes(axes: Array, rank: int) -> list[int]:
+    normalized = [normalize_axis(axis, rank) for axis in integers("axes", axes)]
+    if len(set(normalized)) != len(normalized):
+        raise ValueError(f"axes {axes.tolist()} name an axis twice")
+    return normalized
+
+
+@operator("Identity", elementwise=True)
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Shape", reads_shape_only=True)
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return Tensor.constant(x.shape[start:end], INT64)
+
+
+@operator("Size", reads_shape_only=True)
+def size_of(x: Tensor) -> Tensor:
+    return Tensor.constant(x.size, INT64)
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Array, *, allowzero: int = 0) -> Tensor:
+    sizes = [
+        x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(integers("shape", shape))
+    ]
+    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and x.size % rest == 0:
+        sizes[sizes.index(-1)] = x.size // rest
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"cannot reshape {x.shape} to {shape.tolist()}")
+    return x.reshape(tuple(sizes))
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Array | None = None) -> Tensor:
+    removed = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else distinct_axes(axes, x.rank)
+    if any(x.shape[axis] != 1 for axis in removed):
+        raise ValueError(f"cannot squeeze axes {removed} of shape {x.shape}")
+    return x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in removed))
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Array) -> Tensor:
+    sizes = list(x.shape)
+    for axis in sorted(distinct_axes(axes, x.rank + axes.size)):
+        sizes.insert(axis, 1)
+    return x.reshape(tuple(sizes))
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    axes = range(x.rank)[::-1] if perm is None else perm
+    if sorted(axes) != list(range(x.rank)):
+        raise ValueError(f"perm {perm} does not fit shape {x.shape}")
+    return x.transpose(axes)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Array) -> Tensor:
+    return x.plain().broadcast_to(broadcast_shapes([x.shape, tuple(integers("shape", shape))]))
+
+
+@operator("Slice")
+def slice_(x: Tensor, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Tensor:
+    index = [slice(None)] * x.rank
+    along = distinct_axes(np.arange(starts.size) if axes is None else axes, x.rank)
+    strides = [1] * len(along) if steps is None else integers("steps", steps)
+    for axis, start, end, step in zip(along, integers("starts", starts), integers("ends", ends), strides, strict=True):
+        if step == 0:
+            raise ValueError("a step is 0")
+        # Python would take nothing from before the first element. ONNX clamps the start to it.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[index]
+
+
+@operator("Split")
+def split(x: Tensor, split: Array | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
+    axis = normalize_axis(axis, x.rank)
+    length = x.shape[axis]
+    if split is None or not split.size:
+        ends = [min(length, -(-length // outputs) * (index + 1)) for index in range(outputs)]
+    elif split.shape != (outputs,) or split.dtype.kind != "i" or split.min() < 0 or sum(split.tolist()) != length:
+        raise ValueError(f"cannot split an axis of length {length} into {outputs} parts of {split.tolist()}")
+    else:
+        ends = np.cumsum(split).tolist()
+    return [x.along(axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+@operator("Concat")
+def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
+    return movement.concatenate([first, *others], normalize_axis(axis, first.rank))
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return movement.gather(x, indices, normalize_axis(axis, x.rank))
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Array, *, value: Array | None = None) -> Tensor:
+    element = np.zeros((), np.float32) if value is None else value.reshape(())
+    return Tensor.constant(element).broadcast_to(tuple(integers("shape", shape)))
+
+
+@operator("Range")
+def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Tensor:
+    first, end, step = start.item(), limit.item(), delta.item()
+    if step == 0:
+        raise ValueError("delta is 0")
+    count = max(0, math.ceil((end - first) / step) if start.dtype.kind == "f" else -((first - end) // step))
+    check_size(INT64, (count,))
+    return Tensor.constant(start.reshape(()) + np.arange(count).astype(start.dtype) * delta.reshape(()), start.dtype)

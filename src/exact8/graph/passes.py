@@ -1,0 +1,97 @@
+"""Rewrites that hold for every input shape. They are done once, so that each plan has less to trace."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from exact8.numerics import Array
+
+from .evaluation import Call
+from .model import Graph, Node, names_read
+from .patterns import fuse_patterns
+from .trace import Shared
+
+_SMALL_CONSTANT_BYTES = 256
+# These make use of knowing that a constant is dequantized, or pass that knowledge on.
+_TAKE_CODES = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Transpose", "Add", "Mul", "Gather"})
+
+
+def simplify(graph: Graph, shared: Shared) -> Graph:
+    """A new graph with the same inputs and outputs."""
+    graph = _without_dead_nodes(graph)
+    graph = _merge_duplicates(_fold_constants(graph, shared))
+    return _without_dead_nodes(fuse_patterns(graph))
+
+
+def _without_dead_nodes(graph: Graph) -> Graph:
+    needed, nodes = {port.name for port in graph.outputs}, []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(names_read(node))
+            nodes.append(node)
+    constants = {name: value for name, value in graph.constants.items() if name in needed}
+    return replace(graph, nodes=nodes[::-1], constants=constants)
+
+
+def _fold_constants(graph: Graph, shared: Shared) -> Graph:
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for name in names_read(node):
+            readers[name].append(node)
+    unread = {name: len(nodes) for name, nodes in readers.items()}
+    outputs, constants, nodes = {port.name for port in graph.outputs}, dict(graph.constants), []
+    for node in graph.nodes:
+        has_subgraph = any(isinstance(value, Graph) for value in node.attributes.values())
+        if has_subgraph or any(name not in constants for name in node.inputs if name) or _keeps_codes(node, readers):
+            nodes.append(node)
+            continue
+        results = Call(node).evaluate(shared, [constants.get(name) for name in node.inputs])
+        constants.update((name, value) for name, value in zip(node.outputs, results, strict=False) if name)
+        for name in filter(None, node.inputs):
+            unread[name] -= 1
+            if not unread[name] and name not in outputs:
+                del constants[name]
+    return replace(graph, nodes=nodes, constants=constants)
+
+
+def _keeps_codes(node: Node, readers: dict[str, list[Node]]) -> bool:
+    is_blocked = node.attributes.get("block_size", 0) != 0
+    if not node.op.endswith("DequantizeLinear") or is_blocked:
+        return False
+    return any(reader.op in _TAKE_CODES for reader in readers[node.outputs[0]])
+
+
+def _merge_duplicates(graph: Graph) -> Graph:
+    """Exporters repeat shape arithmetic in every layer, and quantizers repeat DequantizeLinear for each reader."""
+    kept = {port.name for port in graph.outputs}
+    kept.update(name for node in graph.nodes for name in names_read(node) if name not in node.inputs)
+    first_constant: dict[Hashable, str] = {}
+    renamed = {
+        name: first_constant.setdefault(_fingerprint(value), name)
+        for name, value in graph.constants.items()
+        if value.nbytes <= _SMALL_CONSTANT_BYTES
+    }
+    first_node: dict[Hashable, Node] = {}
+    nodes = []
+    for original in graph.nodes:
+        node = replace(original, inputs=[renamed.get(name, name) for name in original.inputs])
+        attributes = tuple((name, _fingerprint(value)) for name, value in sorted(node.attributes.items()))
+        twin = first_node.setdefault((node.op, *node.inputs, attributes, *map(bool, node.outputs)), node)
+        if node.op == "Identity" and kept.isdisjoint(node.outputs):
+            renamed[node.outputs[0]] = node.inputs[0]
+        elif twin is not node and kept.isdisjoint(node.outputs):
+            renamed.update(zip(node.outputs, twin.outputs, strict=True))
+            twin.absorbed += (node.name,)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def _fingerprint(value: Array | object) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return value if isinstance(value, Graph) else repr(value)

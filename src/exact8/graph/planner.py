@@ -1,0 +1,77 @@
+"""Traces a segment for inputs of given shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from exact8.numerics import Array, DType, Shape
+
+from .evaluation import INPUT_ERRORS, Call, Plan, blame
+from .segments import Segment
+from .tensor import Tensor
+from .trace import Shared, Trace, check_size
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentPlan:
+    plan: Plan
+    computed: list[str]
+    """The names of the plan's outputs."""
+    known: dict[str, Array]
+    """The segment's other outputs."""
+
+
+class Planner:
+    def __init__(self, shared: Shared, constants: Mapping[str, Array]) -> None:
+        self._shared, self._constants = shared, constants
+
+    def plan(
+        self, segment: Segment, inputs: Sequence[tuple[DType, Shape]], values: Sequence[Array], least_rows: int = 1
+    ) -> SegmentPlan:
+        trace = Trace(self._shared, least_rows)
+        computed: list[str] = []
+        known: dict[str, Array] = {}
+        try:
+            with trace.recording():
+                tensors = dict(zip(segment.value_inputs, map(Tensor.constant, values), strict=True))
+                for name, (dtype, shape) in zip(segment.inputs, inputs, strict=True):
+                    check_size(dtype, shape)
+                    tensors[name] = Tensor.of(trace.new_argument(dtype, shape))
+                for call in segment.calls:
+                    trace.node = call.node
+                    operands = [self._tensor(name, tensors) if name else None for name in call.node.inputs]
+                    results = self._call(call, operands, is_known=call in segment.known)
+                    for name, tensor in zip(call.node.outputs, results, strict=False):
+                        tensors[name] = tensor
+                        if name in segment.outputs and tensor.value is not None:
+                            known[name] = tensor.value
+                        elif name in segment.outputs:
+                            computed.append(name)
+                            _store_output(trace, tensor, is_read_again=name in segment.read)
+                        elif name in segment.shared:
+                            tensor.settle()
+            trace.node = None
+            return SegmentPlan(Plan(trace, len(inputs)), computed, known)
+        except INPUT_ERRORS as error:
+            raise blame(trace.node, error) from error
+
+    def _tensor(self, name: str, tensors: dict[str, Tensor]) -> Tensor:
+        if name not in tensors:
+            tensors[name] = Tensor.constant(self._constants[name], is_static=True)
+        return tensors[name]
+
+    def _call(self, call: Call, operands: list[Tensor | None], *, is_known: bool) -> Sequence[Tensor]:
+        if call.operator.reads_shape_only:
+            return call.trace(operands)
+        if is_known:
+            values = [None if operand is None else operand.value for operand in operands]
+            return [Tensor.constant(value) for value in call.evaluate(self._shared, values)]
+        return call.trace(operands)
+
+
+def _store_output(trace: Trace, tensor: Tensor, *, is_read_again: bool) -> None:
+    """Other readers get the tensor as they would if it were no output: as codes, and in its own layout."""
+    if is_read_again:
+        tensor.settle()
+    tensor.store_in(trace.new_argument(tensor.dtype, tensor.shape))

@@ -1,0 +1,128 @@
+"""The table of operators. An operator is one function, and its signature is its specification.
+
+- Positional parameters are the inputs. A `Tensor` is traced. An `Array` is needed by value while planning,
+  and may also come from the attribute of that name, as in older opsets.
+- Keyword-only parameters are the attributes, checked against their annotations when a model is loaded.
+  Two are not attributes: `opset`, and `outputs`, the number that the node has.
+- A `host` operator runs in NumPy between native calls, on arrays.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .model import Graph, Node, quoted
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NOT_ATTRIBUTES = ("opset", "outputs")
+_ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
+    "int": (int,), "float": (float, int), "str": (str,), "Array": (np.ndarray,), "Subgraph": (Graph,),
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    function: Callable[..., Any]
+    inputs: tuple[inspect.Parameter, ...]
+    attributes: dict[str, inspect.Parameter]
+    elementwise: bool
+    """Its result is a formula on its inputs, so a tensor that only such nodes read may not need storing."""
+    host: bool
+    reads_shape_only: bool
+    when: Callable[[Node], bool] | None
+
+    def by_value(self, position: int) -> bool:
+        return bool(self.inputs) and self.inputs[min(position, len(self.inputs) - 1)].annotation.startswith("Array")
+
+    def problems(self, node: Node) -> list[str]:
+        """What is wrong with the node's inputs and attributes."""
+        found = []
+        positional = {p.name: p for p in self.inputs if p.kind is not p.VAR_POSITIONAL}
+        if len(positional) == len(self.inputs) and any(node.inputs[len(positional) :]):
+            found.append(f"it has more than {len(positional)} inputs")
+        if (
+            len(positional) < len(self.inputs)
+            and not all(node.inputs[len(positional) :])
+            and "None" not in self.inputs[-1].annotation
+        ):
+            found.append("one of its inputs is missing")
+        given = {name for name, source in zip(positional, node.inputs, strict=False) if source}
+        for name, value in node.attributes.items():
+            if name in positional and name not in given and self.by_value(list(positional).index(name)):
+                given.add(name)
+            elif name not in self.attributes or name in _NOT_ATTRIBUTES:
+                found.append(f"the attribute {quoted(name)} is not supported")
+            elif not _has_type(value, self.attributes[name].annotation):
+                found.append(f"the attribute {name} has the wrong type")
+        given.update(node.attributes, _NOT_ATTRIBUTES)
+        required = (p for p in (*positional.values(), *self.attributes.values()) if p.default is p.empty)
+        return found + [f"{p.name} is missing" for p in required if p.name not in given]
+
+    def bind(self, node: Node) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+        """A function from the node's inputs, with None for those left out, to its outputs."""
+        keywords = dict(node.attributes)
+        keywords.update(
+            {k: v for k, v in (("opset", node.opset), ("outputs", len(node.outputs))) if k in self.attributes}
+        )
+        moved = {index: np.asarray(keywords.pop(p.name)) for index, p in enumerate(self.inputs) if p.name in keywords}
+        count = max(
+            [index + 1 for index, name in enumerate(node.inputs) if name] + [index + 1 for index in moved] + [0]
+        )
+        wanted = max([index + 1 for index, name in enumerate(node.outputs) if name], default=0)
+
+        def call(inputs: Sequence[Any]) -> tuple[Any, ...]:
+            if moved or count != len(inputs):
+                inputs = [moved.get(index, inputs[index] if index < len(inputs) else None) for index in range(count)]
+            result = self.function(*inputs, **keywords)
+            outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
+            if len(outputs) < wanted:
+                raise ValueError(f"it has {wanted} outputs, but only {len(outputs)} are supported")
+            return outputs
+
+        return call
+
+
+def _has_type(value: object, annotation: str) -> bool:
+    annotation = annotation.removesuffix(" | None")
+    if annotation.startswith("Sequence["):
+        return isinstance(value, tuple) and all(_has_type(item, annotation[9:-1]) for item in value)
+    return isinstance(value, _ATTRIBUTE_TYPES[annotation])
+
+
+OPERATORS: dict[str, list[Operator]] = defaultdict(list)
+
+
+def operator(
+    *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
+    when: Callable[[Node], bool] | None = None,
+) -> Callable[[Function], Function]:  # fmt: skip
+    """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+        entry = Operator(function, inputs, attributes, elementwise, host, reads_shape_only, when)
+        for name in names:
+            OPERATORS[name].insert(0 if when else len(OPERATORS[name]), entry)
+        return function
+
+    return register
+
+
+def find(node: Node) -> Operator | None:
+    return next((entry for entry in OPERATORS.get(node.op, ()) if entry.when is None or entry.when(node)), None)
+
+
+def operator_of(node: Node) -> Operator:
+    """For a node of a graph that has been checked."""
+    entry = find(node)
+    assert entry
+    return entry
