@@ -1,0 +1,37 @@
+"""What every test shares: a kernel cache of its own, repeatable property tests and the back ends."""
+
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import exact8
+
+pytest.register_assert_rewrite("support")
+
+# Fixtures here set up the environment, which examples do not change.
+settings.register_profile(
+    "exact8",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.register_profile("thorough", settings.get_profile("exact8"), max_examples=500)
+settings.load_profile("exact8")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # An xdist worker inherits the folder through the environment.
+        return
+    folder, patch = tempfile.TemporaryDirectory(prefix="exact8-tests-"), pytest.MonkeyPatch()
+    patch.setenv("EXACT8_CACHE", folder.name)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(params=exact8.available_isas())
+def isa(request, monkeypatch):
+    """Runs the test on each back end that this CPU has, and gives its name."""
+    monkeypatch.setenv("EXACT8_ISA", request.param)
+    return request.param
