@@ -3,6 +3,7 @@
 The names here and in `exact8.tf` are the public interface. Every other module is internal.
 """
 
+from . import tf
 from .isa import available_isas
 from .layers.arithmetic import Add, Multiply
 from .layers.checks import TensorInfo
@@ -50,4 +51,5 @@ __all__ = [
     "quantize",
     "quantize_symmetric",
     "requantize",
+    "tf",
 ]
