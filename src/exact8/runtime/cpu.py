@@ -29,7 +29,7 @@ def cgroup_quotas(root: Path) -> Iterator[int]:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except (OSError, ValueError):
         return
-    for _, controllers, group in memberships:
+    for _, controllers, group in (fields for fields in memberships if len(fields) == 3):
         if not controllers:
             mount, files = "sys/fs/cgroup", ["cpu.max"]
         elif "cpu" in controllers.split(","):
@@ -41,7 +41,7 @@ def cgroup_quotas(root: Path) -> Iterator[int]:
             with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
                 text = " ".join((root / mount / folder / file).read_text() for file in files)
                 quota, period = map(int, text.split())
-                if quota > 0:
+                if quota > 0 and period > 0:
                     yield math.ceil(quota / period)
 
 

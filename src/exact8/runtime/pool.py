@@ -56,7 +56,7 @@ class Pool:
         self._growing = threading.Lock()
 
     def wake(self, threads: int) -> None:
-        """Have `threads - 1` workers look for work. One that dozes off just now only misses this run."""
+        """Have `threads - 1` workers look for work."""
         if len(self._alarms) < threads - 1:
             self._grow(threads - 1)
         for alarm in self._alarms[: threads - 1]:
@@ -82,8 +82,9 @@ class Pool:
     def _work(self, thread: int, patience: int, alarm: threading.Event) -> None:
         work = jit.function(Work(jit.host_architecture()))
         while alarm.wait():
-            work(self.address, thread, patience)
+            # Cleared first, or a worker that waits for the GIL on its way to sleep would miss a whole run.
             alarm.clear()
+            work(self.address, thread, patience)
 
 
 def _new_state() -> np.ndarray:
