@@ -168,7 +168,7 @@ def _evaluator(
     for view, along in zip(views, strides, strict=True):
         if along[-1] not in (0, view.dtype.itemsize):
             raise ValueError(f"an operand has a stride of {along[-1]} bytes between columns")
-        is_scalar = view.shape == () or (shape[-1] > 1 and not any(along))
+        is_scalar = view.shape == ()  # Not any single element, or a batch of one would need its own kernel.
         varies.append(Varies.NEVER if is_scalar else Varies.BY_COLUMN if along[-1] or shape[-1] == 1 else Varies.BY_ROW)
     sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])
     operands = Ref.record(_Operand(view.ref, along[-1]) for view, along in zip(views, row_strides, strict=True))
