@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -31,7 +30,7 @@ class _Binary(OutputOptions, ABC):
     def configure(self, a: TensorLike, b: TensorLike) -> Layer:
         """Prepare for inputs like these. The layer is run as `run(a, b)`."""
         self._check(a, b)
-        return formula_layer(type(self).__name__, copy.deepcopy(self)._check, {"a": a, "b": b})
+        return formula_layer(type(self).__name__, checks.snapshot(self)._check, {"a": a, "b": b})
 
     def _check(self, a: TensorLike, b: TensorLike) -> Checked:
         a, b = checks.tensor("a", a, BYTES), checks.tensor("b", b, BYTES)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,6 +23,8 @@ MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FLOAT32_TINIEST = 2.0**-149
+
+_Options = TypeVar("_Options")
 
 
 @dataclass(frozen=True, init=False)
@@ -182,6 +185,17 @@ def quantization(name: str, value: object, info: TensorInfo, axis: int | None, *
         return values.reshape(-1, *(1,) * (rank - 1 - axis))
 
     return Codes(info.dtype, shaped("scale", scale), shaped("zero_point", zero_point.astype(np.int64)))
+
+
+def snapshot(options: _Options) -> _Options:
+    """A copy of checked options that shares nothing with the caller. Not every array-like can copy itself."""
+    copied = copy.copy(options)
+    for name, value in vars(options).items():
+        if isinstance(value, Quantization):
+            vars(copied)[name] = snapshot(value)
+        else:
+            vars(copied)[name] = copy.deepcopy(np.asarray(value) if name.endswith(("scale", "zero_point")) else value)
+    return copied
 
 
 def fits_float32(names: str, values: Array) -> None:

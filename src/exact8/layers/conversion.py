@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -28,7 +27,7 @@ class _Unary(ABC):
     def configure(self, x: TensorLike) -> Layer:
         """Prepare for inputs like `x`. The layer is run as `run(x)`."""
         self._check(x)
-        return formula_layer(type(self).__name__, copy.deepcopy(self)._check, {"x": x})
+        return formula_layer(type(self).__name__, checks.snapshot(self)._check, {"x": x})
 
     @abstractmethod
     def _check(self, x: TensorLike) -> Checked: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import reprlib
@@ -89,7 +88,7 @@ class Conv2D(OutputOptions):
         weights, bias = checks.as_array("weights", weights), None if bias is None else checks.as_array("bias", bias)
         problem, isa = self._check(x, weights, bias, summand), current_isa()
         packed = pack(isa, problem, weights, reused=reused)
-        options, weight_info = copy.deepcopy(self), TensorInfo(weights.shape, weights.dtype)
+        options, weight_info = checks.snapshot(self), TensorInfo(weights.shape, weights.dtype)
         return Layer(
             isa,
             {"x": problem.x.dtype} | ({"summand": problem.summand.codes.dtype} if problem.summand else {}),

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -99,6 +99,15 @@ class Layer:
 
     def __repr__(self) -> str:
         return f"<exact8.Layer: {self._description} on {self.isa}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a layer cannot be pickled: it holds native code, so configure it where it will run")
 
     def empty_output(self, *inputs: TensorLike) -> Any:
         """What to pass as `out` for inputs like these."""

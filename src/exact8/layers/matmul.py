@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from dataclasses import dataclass, field, replace
@@ -66,7 +65,7 @@ class MatMul(OutputOptions):
         b, bias = checks.as_array("b", b), None if bias is None else checks.as_array("bias", bias)
         problem, isa = self._check(a, b, bias), current_isa()
         weights = pack(isa, problem, b.swapaxes(-1, -2) if self.transpose_b else b, reused=reused)
-        options, b_info = copy.deepcopy(self), TensorInfo(b.shape, b.dtype)
+        options, b_info = checks.snapshot(self), TensorInfo(b.shape, b.dtype)
         return Layer(
             isa,
             {"a": problem.a.dtype},

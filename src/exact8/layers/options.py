@@ -68,6 +68,7 @@ def check_bias(
     return np.array(bias, info.dtype)
 
 
+@np.errstate(over="ignore")  # What overflows is infinite, and so refused.
 def check_headroom(output: Output, scale: Array, bound: Array | int, bias: Array | None = None) -> None:
     """Refuse numbers that the output stage cannot hold. The sums reach `bound` steps of `scale`."""
     is_real = bias is not None and bias.dtype.kind == "f"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from dataclasses import dataclass
@@ -90,7 +89,7 @@ class HybridFullyConnected:
         problem, isa = self._check(x, weights, bias), current_isa()
         matrix = weights if self.weights_transposed else weights.T
         packed = pack_weights(isa, matrix[None], row_count(problem.x.shape) if reused else None)
-        options, weight_info = copy.deepcopy(self), TensorInfo(weights.shape, weights.dtype)
+        options, weight_info = checks.snapshot(self), TensorInfo(weights.shape, weights.dtype)
         return Layer(
             isa,
             {"x": problem.x.dtype},
