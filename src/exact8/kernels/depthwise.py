@@ -45,7 +45,7 @@ class DepthwiseWeights:
         """`weights` is [taps, output channels]."""
         (taps, channels), width = weights.shape, 2 * isa.lanes
         centred = np.zeros((round_up(taps, 2), channels), np.int16)
-        centred[:taps] = weights - zero_point
+        centred[:taps] = weights.astype(np.int16) - zero_point  # NumPy 1 would subtract a scalar in 8 bits.
         starts = np.minimum(np.arange(0, channels, width), max(channels - width, 0))
         members = np.minimum(starts[:, None] + np.arange(width), channels - 1)
         blocks = centred.reshape(-1, 2, channels)[:, :, members[:, _interleaved_order(width)]]
