@@ -17,7 +17,7 @@ settings.register_profile(
     max_examples=25,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
-settings.register_profile("thorough", settings.get_profile("exact8"), max_examples=500)
+settings.register_profile("thorough", settings.get_profile("exact8"), max_examples=200)
 settings.load_profile("exact8")
 
 

@@ -87,7 +87,8 @@ def test_a_bad_entry_is_compiled_again(folder, compiled, damage):
 def test_another_users_entry_is_not_read(folder, monkeypatch):
     cache.write("key", b"code")
     assert cache.read("key") == b"code"
-    monkeypatch.setattr(os, "geteuid", lambda user=os.geteuid(): user + 1)
+    other_user = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other_user)
     assert cache.read("key") is None
 
 

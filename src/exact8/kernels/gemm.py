@@ -259,14 +259,12 @@ class Product:
     def exact_sums(self, input_zero_point: Array, bias: Array | int = 0) -> Term:
         shift = _activation_shift(self.weights.dot, self.input_dtype)
         offsets = bias - self.excess - shift * self.centred_sums
-        sums: Term
         if input_zero_point.size == 1:
             sums = ACCUMULATOR + (offsets - input_zero_point.reshape(()) * self.centred_sums)
         else:
             sums = ACCUMULATOR + offsets - Term.constant(input_zero_point, I32) * self.centred_sums
-        if self.weight_zero_point.any():
-            sums -= ROW_SUM * self.weight_zero_point
-        return sums
+        exact: Term = sums - ROW_SUM * self.weight_zero_point if self.weight_zero_point.any() else sums
+        return exact
 
 
 def gemm_step(

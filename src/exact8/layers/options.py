@@ -68,16 +68,21 @@ def check_bias(
     return np.array(bias, info.dtype)
 
 
-@np.errstate(over="ignore")  # What overflows is infinite, and so refused.
 def check_headroom(output: Output, scale: Array, bound: Array | int, bias: Array | None = None) -> None:
     """Refuse numbers that the output stage cannot hold. The sums reach `bound` steps of `scale`."""
     is_real = bias is not None and bias.dtype.kind == "f"
     if output.dtype == INT32 and output.codes is None:
-        steps = 0 if bias is None else np.abs(bias.astype(np.float64)) / (scale if is_real else 1)
+        steps = 0 if bias is None else _in_steps(bias, scale if is_real else 1)
         if np.any(bound + steps > INT32_MAX):
             culprit = "bias" if np.all(np.less_equal(bound, INT32_MAX)) else "summand"
             raise ValueError(f"{culprit} is so large that the sum could overflow the int32 result")
         return
     checks.fits_float32("an input's scale over out_quant.scale", scale / output.unit)
     if bias is not None and is_real:
-        checks.fits_float32("bias over out_quant.scale", bias.astype(np.float64) / output.unit)
+        checks.fits_float32("bias over out_quant.scale", _in_steps(bias, output.unit))
+
+
+def _in_steps(bias: Array, step: Array | int) -> Array:
+    with np.errstate(over="ignore"):  # What overflows is infinite, and so refused.
+        steps: Array = np.abs(bias.astype(np.float64)) / step
+    return steps
