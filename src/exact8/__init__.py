@@ -6,6 +6,7 @@ The names here and in `exact8.tf` are the public interface. Every other module i
 import importlib
 from typing import TYPE_CHECKING
 
+from . import tf
 from .isa import available_isas
 from .layers.arithmetic import Add, Multiply
 from .layers.checks import TensorInfo
@@ -73,6 +74,7 @@ __all__ = [
     "quantize",
     "quantize_symmetric",
     "requantize",
+    "tf",
 ]
 
 _IMPORTED_ON_USE = {

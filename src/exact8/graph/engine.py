@@ -23,6 +23,8 @@ from .registry import find
 from .segments import Segment, split
 from .trace import Shared
 
+__all__ = ["Engine", "StepReport"]
+
 KEPT_PLANS = 96
 _MAX_PROBLEMS_SHOWN = 20
 _EXPLAIN_RUNS = 5
