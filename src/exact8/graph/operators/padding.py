@@ -1,0 +1,73 @@
+"""Pad."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from exact8.numerics import Array, Shape
+
+from .. import movement
+from ..model import quoted
+from ..quantized import Dequantized
+from ..registry import operator
+from ..tensor import INT64, Tensor
+from ..trace import check_size
+from .shape import distinct_axes, integers
+
+
+@operator("Pad")
+def pad(
+    x: Tensor, pads: Array, value: Tensor | None = None, axes: Array | None = None, *, mode: str = "constant"
+) -> Tensor:
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise ValueError(f"mode is {quoted(mode)}")
+    along, amounts = range(x.rank) if axes is None else distinct_axes(axes, x.rank), integers("pads", pads)
+    if len(amounts) != 2 * len(along):
+        raise ValueError(f"pads {amounts} do not fit {len(along)} axes")
+    margins = [(0, 0)] * x.rank
+    for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
+        margins[axis] = before, after
+    shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
+    check_size(x.dtype, shape)
+    if min(amounts, default=0) < 0:
+        x = x[[slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, margins, strict=True)]]
+    starts = [max(before, 0) for before, _ in margins]
+    if mode == "constant":
+        return surrounded(x, shape, starts, value)
+    for axis, (size, start) in enumerate(zip(shape, starts, strict=True)):
+        if size != x.shape[axis]:
+            check_size(INT64, (size,))
+            x = movement.gather(x, Tensor.constant(_sources(np.arange(size) - start, x.shape[axis], mode)), axis)
+    return x
+
+
+def surrounded(x: Tensor, shape: Shape, starts: Sequence[int], value: Tensor | None = None) -> Tensor:
+    """A tensor of this shape that holds `x` from `starts` on, and elsewhere `value`, or 0."""
+    if value is not None and value.size and (value.size != 1 or value.dtype != x.dtype):
+        raise TypeError(f"the value must be one {x.dtype}, not {value.dtype} of shape {value.shape}")
+    if shape == x.shape:
+        return x
+    value = value.reshape(()) if value is not None and value.size else Tensor.constant(0, x.dtype)
+    if isinstance(x, Dequantized) and x.is_per_tensor and value.value is not None and value.value == 0:
+        return x.with_codes(surrounded(x.codes, shape, starts, x.zero_point))
+    value.settle()
+    inner, pieces = [slice(None)] * x.rank, []
+    for axis, (start, size) in enumerate(zip(starts, x.shape, strict=True)):
+        pieces += [
+            ([*inner[:axis], side, *inner[axis + 1 :]], value) for side in (slice(start), slice(start + size, None))
+        ]
+        inner[axis] = slice(start, start + size)
+    return movement.assemble(shape, [*pieces, (inner, x)] if x.size else pieces, x.natural_order())
+
+
+def _sources(positions: Array, length: int, mode: str) -> Array:
+    if not length:
+        raise ValueError("an axis of length 0 can only be padded with a constant")
+    if mode == "edge":
+        return np.asarray(np.clip(positions, 0, length - 1))
+    if mode == "wrap":
+        return positions % length
+    period = max(2 * length - 2, 1)
+    return np.asarray(np.minimum(positions % period, -positions % period))
