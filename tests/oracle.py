@@ -177,7 +177,7 @@ def quantize_symmetric(x):
 
 @quiet
 def hybrid_fully_connected(x, weights, bias=None, *, weight_scale, weights_transposed=False, relu=False):
-    codes, scales = quantize_symmetric(x)
+    codes, scales = quantize_symmetric(f32(x))
     sums = np.atleast_2d(codes).astype(np.int64) @ (weights if weights_transposed else weights.T).astype(np.int64)
     value = f32(sums) * (f32(scales)[:, None] * f32(weight_scale))
     value = value if bias is None else value + f32(bias)

@@ -130,8 +130,10 @@ def test_the_callers_float_mode_is_ignored_and_kept(isa, mode):
     usual = swap_mxcsr(mode)
     try:
         results = [layer.run(x, threads=threads) for threads in (1, 7)]
+        reals = exact8.dequantize(np.uint8([[100, 100]]), exact8.Quantization([0.1, 1e-40]))
     finally:
         left = swap_mxcsr(usual)
     assert left & ~exception_flags == mode
+    assert_same(reals, np.float32(100) * np.float32([[0.1, 1e-40]]))
     for result in results:
         assert_same(result, oracle.quantize_symmetric(x))

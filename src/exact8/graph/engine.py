@@ -13,6 +13,7 @@ import numpy as np
 
 from exact8.isa import current_isa
 from exact8.numerics import Array, DType, Shape
+from exact8.runtime import default_floats
 
 from . import operators  # noqa: F401  Fills the registry.
 from .explain import StepReport, Timeline, report
@@ -36,7 +37,8 @@ class Engine:
     def __init__(self, graph: Graph, threads: int) -> None:
         """Raises a ModelError that names everything in the graph that is not supported."""
         _check_support(graph)
-        self._prepare(graph, Shared(current_isa(), threads))
+        with default_floats():
+            self._prepare(graph, Shared(current_isa(), threads))
 
     def _prepare(self, graph: Graph, shared: Shared) -> None:
         graph = simplify(graph, shared)
@@ -49,7 +51,8 @@ class Engine:
             segment: Segment, inputs: tuple[tuple[DType, Shape], ...], *values: tuple[DType, Shape, bytes]
         ) -> SegmentPlan:
             arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in values]
-            return planner.plan(segment, inputs, arrays)
+            with default_floats():
+                return planner.plan(segment, inputs, arrays)
 
         self._plan = plan
         self._warm_up(planner)
@@ -73,7 +76,8 @@ class Engine:
         for segment in self._segments:
             for call in segment.host_calls:
                 start = time.perf_counter()
-                results = call.on_host([arrays.get(name, constants.get(name)) for name in call.node.inputs])
+                with default_floats():
+                    results = call.on_host([arrays.get(name, constants.get(name)) for name in call.node.inputs])
                 arrays.update((name, value) for name, value in zip(call.node.outputs, results, strict=False) if name)
                 if timeline is not None:
                     timeline.append((call.node, None, time.perf_counter() - start))

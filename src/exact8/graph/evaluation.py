@@ -28,7 +28,7 @@ class Call:
 
     def __init__(self, node: Node) -> None:
         self.node, self.operator = node, operator_of(node)
-        self._call = self.operator.bind(node)
+        self._call, self.signature = self.operator.bind(node), node.signature()
         self.value_positions = [
             index for index, name in enumerate(node.inputs) if name and self.operator.by_value(index)
         ]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from exact8.numerics import Array, DType
 
@@ -32,6 +35,11 @@ class Node:
     """The version of the operator's domain."""
     absorbed: tuple[str, ...] = ()
     """The names of the nodes that a pass merged into this one."""
+
+    def signature(self) -> Hashable:
+        """Equal for nodes that compute the same function."""
+        attributes = tuple((name, fingerprint(value)) for name, value in sorted(self.attributes.items()))
+        return self.op, self.opset, attributes, *map(bool, self.outputs)
 
     def __str__(self) -> str:
         return f"node {quoted(self.name)} ({quoted(self.op)[1:-1]})"
@@ -66,6 +74,13 @@ class Graph:
         own.update(name for node in self.nodes for name in node.outputs)
         read = [name for node in self.nodes for name in names_read(node)] + [port.name for port in self.outputs]
         return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def fingerprint(value: object) -> Hashable:
+    """Equal for equal attributes or constants. Unlike `==`, it tells 0.0 from -0.0 and from 0."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return repr(value) if isinstance(value, int | float | str | tuple) else id(value)
 
 
 def names_read(node: Node) -> list[str]:

@@ -6,12 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-import numpy as np
-
-from exact8.numerics import Array
-
 from .evaluation import Call
-from .model import Graph, Node, names_read
+from .model import Graph, Node, fingerprint, names_read
 from .patterns import fuse_patterns
 from .trace import Shared
 
@@ -71,7 +67,7 @@ def _merge_duplicates(graph: Graph) -> Graph:
     kept.update(name for node in graph.nodes for name in names_read(node) if name not in node.inputs)
     first_constant: dict[Hashable, str] = {}
     renamed = {
-        name: first_constant.setdefault(_fingerprint(value), name)
+        name: first_constant.setdefault(fingerprint(value), name)
         for name, value in graph.constants.items()
         if value.nbytes <= _SMALL_CONSTANT_BYTES
     }
@@ -79,8 +75,7 @@ def _merge_duplicates(graph: Graph) -> Graph:
     nodes = []
     for original in graph.nodes:
         node = replace(original, inputs=[renamed.get(name, name) for name in original.inputs])
-        attributes = tuple((name, _fingerprint(value)) for name, value in sorted(node.attributes.items()))
-        twin = first_node.setdefault((node.op, *node.inputs, attributes, *map(bool, node.outputs)), node)
+        twin = first_node.setdefault((node.signature(), *node.inputs), node)
         if node.op == "Identity" and kept.isdisjoint(node.outputs):
             renamed[node.outputs[0]] = node.inputs[0]
         elif twin is not node and kept.isdisjoint(node.outputs):
@@ -89,9 +84,3 @@ def _merge_duplicates(graph: Graph) -> Graph:
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes)
-
-
-def _fingerprint(value: Array | object) -> Hashable:
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    return value if isinstance(value, Graph) else repr(value)

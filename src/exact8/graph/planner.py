@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from exact8.numerics import Array, DType, Shape
@@ -10,7 +10,11 @@ from exact8.numerics import Array, DType, Shape
 from .evaluation import INPUT_ERRORS, Call, Plan, blame
 from .segments import Segment
 from .tensor import Tensor
-from .trace import Shared, Trace, check_size
+from .trace import Shared, Trace
+
+
+_SHAPE_LIKE = 32
+"""Folded values up to this size are compared by content, and larger ones by identity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +36,16 @@ class Planner:
         trace = Trace(self._shared, least_rows)
         computed: list[str] = []
         known: dict[str, Array] = {}
+        folded: dict[Hashable, list[Tensor]] = {}
         try:
             with trace.recording():
                 tensors = dict(zip(segment.value_inputs, map(Tensor.constant, values), strict=True))
                 for name, (dtype, shape) in zip(segment.inputs, inputs, strict=True):
-                    check_size(dtype, shape)
                     tensors[name] = Tensor.of(trace.new_argument(dtype, shape))
                 for call in segment.calls:
                     trace.node = call.node
                     operands = [self._tensor(name, tensors) if name else None for name in call.node.inputs]
-                    results = self._call(call, operands, is_known=call in segment.known)
+                    results = self._fold(call, operands, folded) if call in segment.known else call.trace(operands)
                     for name, tensor in zip(call.node.outputs, results, strict=False):
                         tensors[name] = tensor
                         if name in segment.outputs and tensor.value is not None:
@@ -61,13 +65,23 @@ class Planner:
             tensors[name] = Tensor.constant(self._constants[name], is_static=True)
         return tensors[name]
 
-    def _call(self, call: Call, operands: list[Tensor | None], *, is_known: bool) -> Sequence[Tensor]:
+    def _fold(
+        self, call: Call, operands: list[Tensor | None], folded: dict[Hashable, list[Tensor]]
+    ) -> Sequence[Tensor]:
+        """For a call whose results are known. Every layer of a model repeats the same shape arithmetic."""
         if call.operator.reads_shape_only:
             return call.trace(operands)
-        if is_known:
-            values = [None if operand is None else operand.value for operand in operands]
-            return [Tensor.constant(value) for value in call.evaluate(self._shared, values)]
-        return call.trace(operands)
+        values = [None if operand is None else operand.value for operand in operands]
+        key = (
+            call.signature,
+            *[
+                None if v is None else (v.dtype, v.shape, v.tobytes()) if v.size <= _SHAPE_LIKE else id(v)
+                for v in values
+            ],
+        )
+        if key not in folded:
+            folded[key] = [Tensor.constant(value) for value in call.evaluate(self._shared, values)]
+        return folded[key]
 
 
 def _store_output(trace: Trace, tensor: Tensor, *, is_read_again: bool) -> None:

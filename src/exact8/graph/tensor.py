@@ -257,8 +257,8 @@ def apply(operation: str, *operands: Operand, dtype: DType | None = None, mixed:
         raise TypeError(f"its inputs must have one type, but are {' and '.join(map(str, dtypes))}")
     inputs = [x.plain() if isinstance(x, Tensor) else Tensor.constant(x, common, is_static=True) for x in operands]
     result = Tensor(dtype or common, broadcast_shapes([x.shape for x in inputs]))
-    check_size(result.dtype, result.shape)
-    if operation in _IN_NUMPY and all(x.value is not None for x in inputs):
+    if inputs[0].value is not None and operation in _IN_NUMPY and all(x.value is not None for x in inputs):
+        check_size(result.dtype, result.shape)
         return Tensor.constant(_IN_NUMPY[operation](*[x.value for x in inputs]), result.dtype)
 
     for x in inputs:

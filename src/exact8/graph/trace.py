@@ -78,6 +78,7 @@ class Trace:
         self.labels.append((origin or self.node, label))
 
     def new_argument(self, dtype: DType, shape: Shape) -> View:
+        check_size(dtype, shape)
         self.arguments.append((shape, dtype))
         return View.dense(argument(len(self.arguments) - 1), dtype, shape)
 

@@ -44,11 +44,12 @@ def host_features() -> frozenset[str]:
 
 def address(kernel: Kernel) -> int:
     """Where the kernel's code starts: from memory, from the disk cache, or newly compiled."""
-    if kernel not in _addresses:
-        with _lock:
-            if kernel not in _addresses:
-                _addresses[kernel] = _load(kernel.symbol, _cached_object(kernel))
-    return _addresses[kernel]
+    if loaded := _addresses.get(kernel):
+        return loaded
+    with _lock:
+        if kernel not in _addresses:
+            _addresses[kernel] = _load(kernel.symbol, _cached_object(kernel))
+        return _addresses[kernel]
 
 
 @functools.cache

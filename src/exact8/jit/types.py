@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ class Type(NamedTuple):
     lanes: int = 1
 
     @staticmethod
+    @functools.cache
     def of(dtype: np.dtype[Any]) -> Type:
         """The type that holds one element of a NumPy array. Booleans are bytes."""
         return Type("u" if dtype.kind == "b" else dtype.kind, 8 * dtype.itemsize)  # type: ignore[arg-type]

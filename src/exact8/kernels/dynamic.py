@@ -24,7 +24,7 @@ class _Arguments(NamedTuple):
     input: Ref
     ranges: Ref
     """Each task's minimum and maximum, on a cache line of its own."""
-    count: int
+    elements: int
     task_elements: int
     tasks: int
     codes: Ref
@@ -33,7 +33,7 @@ class _Arguments(NamedTuple):
 
 
 def _extent(args: Any, task: Value) -> tuple[Value, Value]:
-    return task * args.task_elements, jit.minimum(args.count, (task + 1) * args.task_elements)
+    return task * args.task_elements, jit.minimum(args.elements, (task + 1) * args.task_elements)
 
 
 @dataclass(frozen=True)

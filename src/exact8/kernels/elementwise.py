@@ -83,8 +83,8 @@ class Evaluate(IsaKernel):
         columns: Value, sums: Pointer, pitch: Value, row_values: Pointer,
     ) -> None:  # fmt: skip
         layout = read(_Layout, arguments, buffers)
-        types = [step.type for step in self.instructions if step.operation == "load"]
-        types.append(self.instructions[-1].type)
+        types = [type for operation, type, _ in self.instructions if operation == "load"]
+        types.append(self.instructions[-1][1])
         operands = [read(_Operand, layout.operands, buffers, index) for index in range(len(types))]
         column_steps = [
             (type.size, operand.column_stride if varies == Varies.STRIDED else None)
@@ -191,8 +191,8 @@ def output_stage(isa: Isa, formula: Term, out: View) -> Evaluator:
 def _evaluator(
     isa: Isa, instructions: tuple[Instruction, ...], views: list[View], shape: Shape, strides: list[Shape]
 ) -> Evaluator:
-    if instructions[-1].type != Type.of(views[-1].dtype):
-        raise TypeError(f"a formula of {instructions[-1].type} cannot fill an array of {views[-1].dtype}")
+    if instructions[-1][1] != Type.of(views[-1].dtype):
+        raise TypeError(f"a formula of {instructions[-1][1]} cannot fill an array of {views[-1].dtype}")
     varies = [_how_it_varies(view, along[-1], shape[-1]) for view, along in zip(views, strides, strict=True)]
     varies[-1] = max(varies[-1], Varies.BY_COLUMN)
     sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -93,10 +93,8 @@ def row_value(type: Type) -> Term:
     return Term("row_value", type)
 
 
-class Instruction(NamedTuple):
-    operation: str
-    type: Type
-    inputs: tuple[int, ...]
+Instruction: TypeAlias = tuple[str, Type, tuple[int, ...]]
+"""An operation, its result's type, and the positions of its inputs."""
 
 
 def _in_order(result: Term) -> dict[Term, int]:
@@ -116,10 +114,7 @@ def _in_order(result: Term) -> dict[Term, int]:
 def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:
     """The terms in an order that ends with `result`, and the view of each load in that order."""
     positions = _in_order(result)
-    instructions = [
-        Instruction(term.operation, term.type, tuple([positions[source] for source in term.inputs]))
-        for term in positions
-    ]
+    instructions = [(term.operation, term.type, tuple(map(positions.__getitem__, term.inputs))) for term in positions]
     return tuple(instructions), [term.view for term in positions if term.view is not None]
 
 

@@ -27,7 +27,7 @@ class _Arguments(NamedTuple):
     indices: Ref
     output: Ref
     length: int
-    count: int
+    index_count: int
     slice_bytes: int
     items: int
     task_items: int
@@ -41,7 +41,7 @@ class Gather(IsaKernel):
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
         first, status = task * args.task_items, args.fault.status.view(I64)
-        outer, position = Var(first // args.count), Var(first % args.count)
+        outer, position = Var(first // args.index_count), Var(first % args.index_count)
         for item in loop(first, jit.minimum(args.items, first + args.task_items)):
             given = args.indices.view(I64)[position]
             index = Var(jit.select(given < 0, given + args.length, given))
@@ -52,7 +52,7 @@ class Gather(IsaKernel):
             source = args.input + (outer * args.length + index) * args.slice_bytes
             copy_bytes(self.isa, args.output + item * args.slice_bytes, args.slice_bytes, source)
             position += 1
-            with when(position == args.count):
+            with when(position == args.index_count):
                 position.set(0)
                 outer += 1
 

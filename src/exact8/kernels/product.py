@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -45,14 +46,22 @@ class Product:
             offsets = offsets - negative_sums
         return Product(Operand(weights, needs_row_sums), stored_zero_point, centred_sums, offsets)
 
+    @functools.cached_property
+    def _terms(self) -> list[Term]:
+        """Shared by all plans, where a zero point that comes at run time leaves nothing to fold."""
+        return [x if isinstance(x, Term) else Term.constant(x, I32) for x in (self.offsets, self.centred_sums)]
+
     def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term:
-        sums = less_zero_point(self.offsets + bias, input_zero_point, self.centred_sums)
+        if isinstance(input_zero_point, Term) and isinstance(bias, int) and not bias:
+            sums = less_zero_point(self._terms[0], input_zero_point, self._terms[1])
+        else:
+            sums = less_zero_point(self.offsets + bias, input_zero_point, self.centred_sums)
         return sums - row_value(I32) * self.stored_zero_point if self.operand.needs_row_sums else sums
 
 
 def less_zero_point(offsets: Any, zero_point: Any, weight_sums: Any) -> Term:
     """`accumulator + offsets - zero_point * weight_sums`, with all that can be computed now folded."""
-    if isinstance(zero_point, Term) or zero_point.size > 1:
+    if isinstance(zero_point, Term) or zero_point.size != 1:
         zero_point = zero_point if isinstance(zero_point, Term) else Term.constant(zero_point, I32)
         sums: Term = accumulator(I32) + offsets - zero_point * weight_sums
     else:

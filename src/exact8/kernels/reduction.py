@@ -18,8 +18,9 @@ from exact8.jit import I32, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import Ref, Step, read
 
+from . import operations  # noqa: F401  Registers minimum and maximum.
 from .base import IsaKernel, task_size
-from .operations import OPERATIONS
+from .formula import OPERATIONS
 
 VIRTUAL_LANES = 16
 

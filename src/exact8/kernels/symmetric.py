@@ -34,6 +34,7 @@ class _Arguments(NamedTuple):
 @dataclass(frozen=True)
 class QuantizeRows(IsaKernel):
     real: Type
+    scale: Type
 
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
@@ -44,7 +45,8 @@ class QuantizeRows(IsaKernel):
             largest = self._to_float(self._largest_magnitude(values, args.columns))
             is_usable = (largest > 0) & (largest < math.inf)
             scale = jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
-            args.scales.view(bits)[row] = (self.isa.narrow_half(scale) if self.real == F16 else scale).view(bits)
+            stored = self.isa.narrow_half(scale) if self.scale == F16 else scale
+            args.scales.view(stored.type)[row] = stored
             with when(is_usable & (largest >= _TINY)):
                 self._quantize(values, codes, args.columns, [_LIMIT / largest], self.widths)
             with when(is_usable & (largest < _TINY)):
@@ -79,9 +81,9 @@ class QuantizeRows(IsaKernel):
         return self.isa.widen_half(bits.view(U16)) if self.real == F16 else bits.view(F32)
 
 
-def quantize_rows_step(isa: Isa, values: View, codes: Ref, scales: Ref, rows: range, threads: int) -> Step:
-    """`values` is dense. The codes have its shape, and the scales its type."""
+def quantize_rows_step(isa: Isa, values: View, codes: Ref, scales: View, rows: range, threads: int) -> Step:
+    """`values` is dense. The codes have its shape."""
     columns = values.shape[-1]
     size = task_size(len(rows), columns / 4 + 40, threads)
-    arguments = _Arguments(values.ref, codes, scales, columns, rows.start, rows.stop, size)
-    return Step(QuantizeRows(isa, Type.of(values.dtype)), arguments, ceil_div(len(rows), size))
+    arguments = _Arguments(values.ref, codes, scales.ref, columns, rows.start, rows.stop, size)
+    return Step(QuantizeRows(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(len(rows), size))

@@ -119,7 +119,7 @@ def sigmoid(isa: Isa, _: Type, x: Value) -> Value:
     """Within 3 ulp. Both sides of the quotient are scaled up, so that only the division can underflow."""
     shift = 32
     decay = _scaled_exp(isa, -abs(x), shift)
-    return select(x < 0, decay, 2**shift) / (decay + 2**shift)
+    return select(x < 0, decay, 1 << shift) / (decay + (1 << shift))
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:

@@ -47,6 +47,8 @@ class View:
     def strides_in(self, shape: Shape) -> Shape:
         """Its strides when it is broadcast to `shape`."""
         extra = len(shape) - len(self.shape)
+        if extra >= 0 and self.shape == shape[extra:] and 1 not in self.shape:
+            return (0,) * extra + self.strides
         strides = [0] * extra
         for size, stride, wanted in zip(self.shape, self.strides, shape[max(extra, 0) :], strict=True):
             if size != 1 and size != wanted:

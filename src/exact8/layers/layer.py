@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from exact8.isa import Isa
 from exact8.kernels.view import View
 from exact8.numerics import Array, DType, Shape
-from exact8.runtime import Program, Step, argument, resolve_threads
+from exact8.runtime import Program, Step, argument, default_floats, resolve_threads
 
 from . import checks
 from .checks import TensorInfo, TensorLike
@@ -85,7 +85,8 @@ class Layer:
 
         @functools.lru_cache(_KEPT_SHAPES)
         def job(*shapes: Shape) -> Job:
-            return plan(*map(TensorInfo, shapes, dtypes))
+            with default_floats():
+                return plan(*map(TensorInfo, shapes, dtypes))
 
         @functools.lru_cache(_KEPT_PROGRAMS)
         def program(window: range | None, threads: int, *shapes: Shape) -> Program:

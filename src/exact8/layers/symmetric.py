@@ -48,10 +48,12 @@ class QuantizeSymmetric:
         dtype, isa = _check_rows(x).dtype, current_isa()
 
         def plan(x: TensorInfo) -> Job:
-            values = argument_view(0, _check_rows(x))
+            values, scales = argument_view(0, _check_rows(x)), TensorInfo((row_count(x.shape),), dtype)
             return Job(
-                (TensorInfo(x.shape, INT8), TensorInfo((row_count(x.shape),), dtype)),
-                lambda rows, threads: [quantize_rows_step(isa, values, argument(1), argument(2), rows, threads)],
+                (TensorInfo(x.shape, INT8), scales),
+                lambda rows, threads: [
+                    quantize_rows_step(isa, values, argument(1), argument_view(2, scales), rows, threads)
+                ],
             )
 
         return Layer(isa, {"x": dtype}, plan, description="QuantizeSymmetric")
@@ -117,9 +119,9 @@ class HybridFullyConnected:
 def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
     x, rows = argument_view(0, problem.x), row_count(problem.x.shape)
     codes = View.dense(temporary(0), INT8, (rows, weights.depth))
-    scales = View.dense(temporary(1), x.dtype, (rows, 1))
+    scales = View.dense(temporary(1), FLOAT32, (rows, 1))
     product = Product.of(weights, (INT8, INT8), problem.weights.zero_point, (weights.columns,))
-    value = product.exact_sums(np.zeros((), np.int64)).to(F32) * (Term.load(scales).to(F32) * problem.weights.scale)
+    value = product.exact_sums(np.zeros((), np.int64)).to(F32) * (Term.load(scales) * problem.weights.scale)
     formula = stages.finish(value if problem.bias is None else value + problem.bias, problem.output)
     out = View.dense(argument(1), x.dtype, (rows, weights.columns))
     stage = functools.cache(lambda: output_stage(isa, formula, out))
@@ -127,8 +129,8 @@ def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
     def steps(window: range, threads: int) -> list[Step]:
         planes = batch_planes(codes, (), window)
         return [
-            quantize_rows_step(isa, x, codes.ref, scales.ref, window, threads),
+            quantize_rows_step(isa, x, codes.ref, scales, window, threads),
             gemm_step(isa, Activations.matrix(codes), product.operand, planes, stage(), threads),
         ]
 
-    return Job((problem.result,), steps, (codes.size, rows * x.dtype.itemsize))
+    return Job((problem.result,), steps, (codes.size, rows * FLOAT32.itemsize))

@@ -1,11 +1,12 @@
 """Runs kernels: their arguments, a program of steps, and the thread pool."""
 
 from .arena import physical_memory
+from .floats import default_floats
 from .pool import resolve_threads
 from .program import SCRATCH_HEADER, Program, Step, argument, temporary
 from .records import CACHE_LINE, Ref, aligned_empty, read
 
 __all__ = [
     "CACHE_LINE", "SCRATCH_HEADER", "Program", "Ref", "Step",
-    "aligned_empty", "argument", "physical_memory", "read", "resolve_threads", "temporary",
+    "aligned_empty", "argument", "default_floats", "physical_memory", "read", "resolve_threads", "temporary",
 ]  # fmt: skip

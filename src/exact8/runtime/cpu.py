@@ -1,4 +1,4 @@
-"""What the runtime needs from the processor: its count, a spin hint, and the float control register."""
+"""What the runtime needs from the processor: how many there are, and how to spin."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from exact8 import jit
-from exact8.jit import I32, I64
+from exact8.jit import I32
 
-_X86_DEFAULT_MXCSR = 0x1F80
 _ARM_ISB_FULL_SYSTEM = 15
 
 
@@ -50,22 +49,3 @@ def spin_hint(architecture: str) -> None:
         jit.effect("x86.sse2.pause")
     elif architecture == "aarch64":  # Most Arm cores ignore `yield`, while `isb` does wait.
         jit.effect("aarch64.isb", jit.constant(I32, _ARM_ISB_FULL_SYSTEM))
-
-
-@contextlib.contextmanager
-def default_float_control(architecture: str) -> Iterator[None]:
-    """Round to nearest and keep subnormals, whatever another library left set on this thread."""
-    if architecture == "x86_64":
-        saved, default = jit.stack(I32), jit.stack(I32)
-        default.store(_X86_DEFAULT_MXCSR)
-        jit.effect("x86.sse.stmxcsr", saved)
-        jit.effect("x86.sse.ldmxcsr", default)
-        yield
-        jit.effect("x86.sse.ldmxcsr", saved)
-    elif architecture == "aarch64":
-        previous = jit.intrinsic("aarch64.get.fpcr", I64)
-        jit.effect("aarch64.set.fpcr", jit.constant(I64, 0))
-        yield
-        jit.effect("aarch64.set.fpcr", previous)
-    else:
-        yield

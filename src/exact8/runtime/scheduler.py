@@ -18,6 +18,7 @@ from exact8 import jit
 from exact8.jit import BOOL, I64, Kernel, Pointer, Target, Value, Var, loop, when, while_
 
 from . import cpu
+from .floats import default_float_control
 from .records import CACHE_LINE, Ref, read
 
 MAX_THREADS = 1024
@@ -71,7 +72,7 @@ class RunProgram(_SchedulerKernel):
             (buffers + index).store_pointer((given.view(I64) + index).load_pointer())
         for index in loop(0, program.temporary_count):
             (buffers + ~index).store_pointer(workspace + program.temporary_offsets.view(I64)[index])
-        with cpu.default_float_control(self.architecture):
+        with default_float_control(self.architecture):
             for index in loop(0, program.step_count):
                 step = read(StepRecord, program.steps, buffers, index)
                 threads = jit.minimum(program.threads, step.task_count)
@@ -110,7 +111,7 @@ class Work(_SchedulerKernel):
     def emit(self, pool: Pointer, thread: Value, patience: Value) -> None:
         state = pool.view(I64)
         seen, idle = Var(-1), Var(0)
-        with cpu.default_float_control(self.architecture):
+        with default_float_control(self.architecture):
             for _ in while_(lambda: idle < patience):
                 epoch = (state + _EPOCH).load_acquire()
                 with when(epoch != seen):

@@ -1,0 +1,167 @@
+"""Races whole models against ONNX Runtime, on the same files.
+
+    python benchmarks/models.py --images DIR --sentences TSV {speed,lengths,accuracy,footprint}
+
+speed: latency on one and two threads. lengths: every sentence alone, in a fresh session.
+accuracy: signal to noise against the float model. footprint: load time, memory, and growth with the batch.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from peers import onnxruntime_session
+from timing import SPIN_DOWN_SECONDS, cpu_name, print_header, print_row, race
+from workloads import VARIANTS, load_images, load_sentences, model_path, tokenize
+
+import exact8
+
+TEXT_MODELS = ("distilbert", "minilm")
+FLOAT_VARIANTS = ("float", "optimized")
+TEXT_SHAPES = {"distilbert": [(1, 128)], "minilm": [(1, 16), (1, 128)]}
+ACCURACY_INPUTS = 50
+
+
+class Data:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.images, self.sentences, self.only = options.images, load_sentences(options.sentences)[0], options.only
+
+    def files(self, names: tuple[str, ...] = tuple(VARIANTS)) -> list[tuple[str, str]]:
+        return [(name, variant) for name in names for variant in VARIANTS[name] if self.only in f"{name} {variant}"]
+
+    def path(self, name: str, variant: str) -> Path:
+        return model_path(name, variant, self.images)
+
+    def batch(self, name: str, size: int, length: int | None = None) -> dict[str, np.ndarray]:
+        if name in TEXT_MODELS:
+            return tokenize(name, self.sentences[:size], length)
+        return {"pixel_values": load_images(self.images, size, **({"mean": 0.5, "std": 0.5} if name == "vit" else {}))}
+
+    def singles(self, name: str, count: int) -> list[dict[str, np.ndarray]]:
+        if name in TEXT_MODELS:
+            return [tokenize(name, [sentence]) for sentence in self.sentences[:count]]
+        return [{"pixel_values": image[None]} for image in self.batch(name, count)["pixel_values"]]
+
+
+def decibels(result: np.ndarray, reference: np.ndarray) -> float:
+    noise = np.square(result.astype(np.float64) - reference).sum()
+    return float(10 * np.log10(np.square(reference.astype(np.float64)).sum() / noise)) if noise else np.inf
+
+
+def speed(data: Data, rounds: int) -> None:
+    print_header(["Model", "ms, 1 thread", "vs exact", "vs default", "ms, 2 threads", "vs exact", "vs default", "dB"])
+    for name, variant in data.files():
+        for batch, length in TEXT_SHAPES.get(name, [(1, None)]):
+            path, feeds, cells = data.path(name, variant), data.batch(name, batch, length), []
+            for threads in (1, 2):
+                sessions = {"exact8": exact8.InferenceSession(path, threads=threads)}
+                sessions["exact"] = onnxruntime_session(path, threads, exact=True)
+                if variant not in FLOAT_VARIANTS:
+                    sessions["default"] = onnxruntime_session(path, threads)
+                engines = {key: functools.partial(session.run, None, feeds) for key, session in sessions.items()}
+                times = race(engines, rounds, SPIN_DOWN_SECONDS * (threads > 1))
+                ratios = [times.speedup("exact8", peer) if peer in engines else "" for peer in ("exact", "default")]
+                cells += [f"{times.median('exact8') * 1e3:.1f}", *ratios]
+            agreement = decibels(engines["exact8"]()[0], engines["exact"]()[0])
+            print_row([f"{name} {variant}" + (f", {length} tokens" if length else ""), *cells, f"{agreement:.0f}"])
+
+
+def lengths(data: Data, rounds: int) -> None:
+    """The engines take turns on runs of sentences. Planning for each new length is in exact8's time."""
+    print_header(["Model", "s, 1 thread", "vs exact", "s, 2 threads", "vs exact"])
+    turn = 25
+    for name, variant in data.files(TEXT_MODELS):
+        path, feeds, cells = data.path(name, variant), data.singles(name, len(data.sentences)), []
+        for threads in (1, 2):
+            sessions = [exact8.InferenceSession(path, threads=threads), onnxruntime_session(path, threads, exact=True)]
+            seconds = [0.0, 0.0]
+            for first in range(0, len(feeds), turn):
+                for index, session in enumerate(sessions):
+                    time.sleep(SPIN_DOWN_SECONDS * (threads > 1))
+                    start = time.perf_counter()
+                    for feed in feeds[first : first + turn]:
+                        session.run(None, feed)
+                    seconds[index] += time.perf_counter() - start
+            cells += [f"{seconds[0]:.1f}", seconds[1] / seconds[0]]
+        print_row([f"{name} {variant}", *cells])
+
+
+def accuracy(data: Data, rounds: int) -> None:
+    print_header(["Model", "exact8, dB", "ONNX Runtime exact, dB", "ONNX Runtime default, dB", "NumPy steps"])
+
+    @functools.cache
+    def reference(name: str) -> tuple[list[dict[str, np.ndarray]], np.ndarray]:
+        feeds = data.singles(name, ACCURACY_INPUTS)
+        return feeds, pooled(onnxruntime_session(data.path(name, "float"), 2), feeds)
+
+    def pooled(session: exact8.InferenceSession, feeds: list[dict[str, np.ndarray]]) -> np.ndarray:
+        return np.concatenate([session.run(None, feed)[0].ravel() for feed in feeds])
+
+    for name, variant in data.files():
+        path, (feeds, expected) = data.path(name, variant), reference(name)
+        if variant != "float":
+            ours = exact8.InferenceSession(path)
+            sessions = [ours, onnxruntime_session(path, 2, exact=True), onnxruntime_session(path, 2)]
+            on_host = sum(step.kind == "numpy" for step in ours.explain(feeds[0]))
+            print_row(
+                [f"{name} {variant}", *(f"{decibels(pooled(s, feeds), expected):.1f}" for s in sessions), on_host]
+            )
+
+
+def footprint(data: Data, rounds: int) -> None:
+    def probe(engine: str, path: Path, feeds: dict[str, np.ndarray], cache: str, runs: int = 3) -> dict[str, float]:
+        np.savez(Path(cache) / "feeds.npz", **feeds)
+        command = [sys.executable, Path(__file__).with_name("probe.py"), engine, path, f"{cache}/feeds.npz", str(runs)]
+        return json.loads(subprocess.check_output(command, env=os.environ | {"EXACT8_CACHE": cache}))
+
+    print_header(["Model", "Load cold, s", "Load warm, s", "Peak MB, cold", "Peak MB, warm", "ONNX Runtime's peak MB"])
+    for name, variant in [
+        ("resnet50", "qdq"),
+        ("resnet50", "float"),
+        ("mobilenetv2", "qdq"),
+        ("distilbert", "dynamic"),
+        ("minilm", "dynamic"),
+    ]:
+        path, feeds = data.path(name, variant), data.batch(name, 1, 128)
+        with tempfile.TemporaryDirectory() as cache:
+            cold, warm, peer = (probe(engine, path, feeds, cache) for engine in ("exact8", "exact8", "onnxruntime"))
+        print_row(
+            [f"{name} {variant}", cold["load"], warm["load"], *(round(run["peak"]) for run in (cold, warm, peer))]
+        )
+
+    print_header(["MiniLM, 10,000 runs of varying shape", "MB after 1,000", "MB after 10,000"])
+    with tempfile.TemporaryDirectory() as cache:
+        varied = probe("exact8", data.path("minilm", "dynamic"), data.batch("minilm", 4, 32), cache, 10_000)
+    print_row(["Peak", round(varied["early_peak"]), round(varied["peak"])])
+
+    print_header(["Model", "Time for a batch of 10 over a batch of 1"])
+    for name, variant in [("resnet50", "qdq"), ("minilm", "dynamic")]:
+        run = exact8.InferenceSession(data.path(name, variant), threads=1).run
+        times = race({str(size): functools.partial(run, None, data.batch(name, size, 128)) for size in (1, 10)}, rounds)
+        print_row([f"{name} {variant}", times.speedup("1", "10")])
+
+
+def main() -> None:
+    benchmarks = {function.__name__: function for function in (speed, lengths, accuracy, footprint)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--images", type=Path, required=True, help="a folder of photographs")
+    parser.add_argument("--sentences", type=Path, required=True, help="the SST-2 validation set")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", default="", help="only the models with this in their name")
+    options = parser.parse_args()
+    print(cpu_name())
+    benchmarks[options.benchmark](Data(options), options.rounds)
+
+
+if __name__ == "__main__":
+    main()
