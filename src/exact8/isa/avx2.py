@@ -11,11 +11,14 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from exact8 import jit
 from exact8.jit import I8, I16, I32, U8, Pointer, Target, Type, Value
 
 from .base import Dot, Isa
+
+X86_64_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt")
 
 
 def _multiply_byte_pairs(unsigned: Value, signed: Value) -> Value:
@@ -94,7 +97,7 @@ class Avx2(Isa):
     name = "avx2"
     lanes = 8
     float_tile = (6, 2)
-    dots = (
+    dots: ClassVar[tuple[Dot, ...]] = (
         SignTransfer(),
         Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),
         Int16Chain(chain=2, rows=3, vectors=2, cost=0.85),
@@ -104,8 +107,7 @@ class Avx2(Isa):
 
     @property
     def target(self) -> Target:
-        features = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt")
-        return Target("x86_64", "x86-64-v3", features)
+        return Target("x86_64", "x86-64-v3", X86_64_V3)
 
     def saturate(self, value: Value, codes: Type) -> Value:
         if value.type.lanes != 32:
@@ -118,4 +120,4 @@ class Avx2(Isa):
         return jit.shuffle(quads, quads, [0, 4, 1, 5, 2, 6, 3, 7]).view(codes)
 
     def multiply_pairs(self, a: Value, b: Value) -> Value:
-        return _multiply_word_pairs(a, b)
+        return _multiply_word_pairs(a, b) if a.type.lanes == 16 else super().multiply_pairs(a, b)

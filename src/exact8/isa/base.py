@@ -65,6 +65,9 @@ class Dot(ABC):
     @abstractmethod
     def multiply_add(self, sums: Value, activations: Any, weights: Any) -> Value: ...
 
+    def zero(self) -> Value:
+        return self.stack([jit.constant(self.sums.x(self.lanes), 0)] * self.stacked_rows)
+
     def stack(self, rows: Sequence[Value]) -> Value:
         """The accumulator that starts from these sums, one vector for each stacked row."""
         return jit.concatenate(rows)
@@ -91,10 +94,6 @@ class Isa(ABC):
     @property
     @abstractmethod
     def target(self) -> Target: ...
-
-    def is_supported(self) -> bool:
-        target = self.target
-        return target.architecture == jit.host_architecture() and jit.host_features() >= set(target.features)
 
     def fma(self, a: Value, b: Operand, c: Operand) -> Value:
         """`a * b + c` in float32, rounded once."""

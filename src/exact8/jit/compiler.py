@@ -19,6 +19,7 @@ from .kernel import Kernel, Target
 from .objects import undefined_symbols
 
 _GENERATOR_PACKAGES = ("jit", "isa", "runtime", "kernels")
+_WINDOWS_STACK_PROBE = "__chkstk"  # Called by functions with a large frame, and found in the process.
 
 _addresses: dict[Kernel, int] = {}
 _lock = threading.RLock()
@@ -70,7 +71,7 @@ def _cached_object(kernel: Kernel) -> bytes:
     code = cache.read(key)
     if code is None:
         code = bytes(_machine(kernel.target).emit_object(_module(kernel)))
-        if missing := undefined_symbols(code):
+        if missing := [name for name in undefined_symbols(code) if name != _WINDOWS_STACK_PROBE]:
             raise RuntimeError(f"{kernel} needs symbols that nothing defines: {missing}")
         cache.write(key, code)
     return code

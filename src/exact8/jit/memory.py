@@ -49,6 +49,10 @@ class Pointer:
         """This pointer, or `other` if the condition holds."""
         return _pointer(self.element, f"select {condition.typed}, {other.typed}, {self.typed}")
 
+    def opaque(self) -> Pointer:
+        """The same address, which LLVM keeps in a register rather than derive it from others in a loop."""
+        return _pointer(self.element, f"freeze {self.typed}")
+
     def prefetch(self) -> None:
         """Start loading this line into the second-level cache. Any address is safe."""
         read, second_level, data = (constant(I32, number) for number in (0, 2, 1))

@@ -24,9 +24,10 @@ class IsaKernel(Kernel):
         return self.isa.target
 
     @property
-    def widths(self) -> tuple[int, int, int]:
+    def widths(self) -> tuple[int, ...]:
         """Lanes for a loop along contiguous elements: unrolled, then for what is left."""
-        return 4 * self.isa.lanes, self.isa.lanes, 1
+        lanes = self.isa.lanes
+        return (4 * lanes, lanes, 4, 1) if lanes > 8 else (4 * lanes, lanes, 1)
 
 
 def task_size(items: int, cycles_each: float, threads: int) -> int:

@@ -38,11 +38,15 @@ class DepthwiseWeights:
     sources: Array | None
     """[block][channel]: the input channel to read, unless it is the output's own and a block fits."""
     sums: Array
+    width: int
 
     @staticmethod
     def pack(isa: Isa, weights: Array, zero_point: Array, input_channels: int) -> DepthwiseWeights:
         """`weights` is [taps, output channels]."""
-        (taps, channels), width = weights.shape, 2 * isa.lanes
+        taps, channels = weights.shape
+        width = 2 * isa.lanes
+        if channels < width:  # Half a vector is still faster than gathering.
+            width = max(isa.lanes, 8)
         centred = np.zeros((round_up(taps, 2), channels), np.int16)
         centred[:taps] = weights.astype(np.int16) - zero_point  # NumPy 1 would subtract a scalar in 8 bits.
         starts = np.minimum(np.arange(0, channels, width), max(channels - width, 0))
@@ -52,7 +56,7 @@ class DepthwiseWeights:
         packed[:] = blocks.transpose(2, 0, 3, 1).ravel()
         is_direct = channels == input_channels and channels >= width
         sources = None if is_direct else (members // (channels // input_channels)).astype(np.int64)
-        return DepthwiseWeights(packed, sources, centred.sum(0, np.int64))
+        return DepthwiseWeights(packed, sources, centred.sum(0, np.int64), width)
 
     def __str__(self) -> str:
         return "depthwise int16 pairs"
@@ -67,13 +71,14 @@ class DepthwiseWeights:
     def step(
         self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
     ) -> Step:
-        kernel = Depthwise(isa, Type.of(images.dtype), gathered=self.sources is not None)
+        kernel = Depthwise(isa, Type.of(images.dtype), self.width, gathered=self.sources is not None)
         tables = Ref.to(self.packed), Ref() if self.sources is None else Ref.to(self.sources)
         return sliding_step(kernel, images, window, padding, self.sums.size, pixels, output, threads, *tables)
 
 
 @dataclass(frozen=True)
 class Depthwise(Sliding):
+    width: int
     gathered: bool
 
     @property
@@ -81,11 +86,11 @@ class Depthwise(Sliding):
         return I32
 
     def combine_taps(self, args: Any, taps: Pointer, sums: Pointer) -> None:
-        width, tap_count = 2 * self.isa.lanes, (args.taps + 1) & -2
-        for first, count in strips(0, (args.pitch + (width - 1)) // width, (1,) if self.gathered else (2, 1)):
+        width, tap_count = self.width, (args.taps + 1) & -2
+        for first, count in strips(0, (args.channels + (width - 1)) // width, (1,) if self.gathered else (2, 1)):
             blocks = [first + index for index in range(count)]
-            channels = [jit.minimum(block * width, args.pitch - width) for block in blocks]
-            totals = [[Var(jit.constant(I32.x(self.isa.lanes), 0)) for _ in range(2)] for _ in blocks]
+            channels = [jit.minimum(block * width, jit.maximum(args.channels - width, 0)) for block in blocks]
+            totals = [[Var(jit.constant(I32.x(width // 2), 0)) for _ in range(2)] for _ in blocks]
             for tap in loop(0, tap_count, 2):
                 pixels = [(taps + (tap + index)).load_pointer(self.element) for index in range(2)]
                 for block, channel, halves in zip(blocks, channels, totals, strict=True):
@@ -97,7 +102,7 @@ class Depthwise(Sliding):
                 (sums + channel).store(jit.shuffle(low, high, np.argsort(_interleaved_order(width)).tolist()))
 
     def _load(self, pixel: Pointer, channel: Value, sources: Pointer) -> Value:
-        width = 2 * self.isa.lanes
+        width = self.width
         if self.gathered:
             return jit.concatenate([pixel[sources[lane]] for lane in range(width)]).to(I16)
         return (pixel + channel).load(width).to(I16)

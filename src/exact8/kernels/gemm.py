@@ -206,7 +206,7 @@ class Gemm(IsaKernel):
         for first, height in strips(0, rows, _tile_heights(dot.rows)):
             # A stack that the tile does not fill repeats its last row, into rows of `sums` that nobody reads.
             stacks = [range(top, top + dot.stacked_rows) for top in range(0, height, dot.stacked_rows)]
-            inputs = [[codes + (first + min(row, height - 1)) * pitch for row in stack] for stack in stacks]
+            inputs = [[(codes + (first + min(row, height - 1)) * pitch).opaque() for row in stack] for stack in stacks]
             outputs = [
                 [
                     [sums + ((first + row) * width + vector * dot.lanes) for row in stack]
@@ -214,8 +214,7 @@ class Gemm(IsaKernel):
                 ]
                 for stack in stacks
             ]
-            zero = jit.constant(dot.sums.x(dot.lanes * dot.stacked_rows), 0)
-            accumulators = [[Var(zero) for _ in row] for row in outputs]
+            accumulators = [[Var(dot.zero()) for _ in row] for row in outputs]
             tile = list(zip(itertools.chain(*accumulators), itertools.chain(*outputs), strict=True))
             with when(adds):
                 for accumulator, out in tile:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,10 +63,7 @@ class QuantizeRows(IsaKernel):
         largest = {lanes: Var(jit.constant(bits.x(lanes), 0)) for lanes in self.widths}
         for column, lanes in strips(0, columns, self.widths):
             largest[lanes].set(jit.maximum(largest[lanes], (values + column).load(lanes) & bits.limits[1]))
-        wide, narrow, scalar = (variable.get() for variable in largest.values())
-        for part in wide.split(self.isa.lanes):
-            narrow = jit.maximum(narrow, part)
-        return jit.maximum(jit.fold(narrow, jit.maximum), scalar)
+        return functools.reduce(jit.maximum, [jit.fold(each.get(), jit.maximum) for each in largest.values()])
 
     def _quantize(
         self, values: Pointer, codes: Pointer, columns: Value, factors: list[Value], widths: tuple[int, ...]

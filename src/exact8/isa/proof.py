@@ -1,0 +1,110 @@
+"""A back end's primitives against `portable`, on the codes and floats where a fault would show.
+
+It guards against what tests elsewhere cannot: this machine's CPU, hypervisor or emulator, and this LLVM.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from exact8 import jit
+from exact8.jit import F32, I8, I16, I32, U8, U16, Kernel, Pointer, Target, Value, Var, loop
+from exact8.numerics import Array
+
+from .base import Dot, Isa
+from .portable import Portable
+
+_ROWS, _DEPTH, _CHANNELS = 8, 48, 16
+_LANES, _WORDS = 256, 3 * 256
+_PRIMITIVES = (
+    "fma",
+    "float16 to float32",
+    "float32 to float16",
+    "saturation to uint8",
+    "saturation to int8",
+    "int16 pairs",
+)
+
+
+@dataclass(frozen=True)
+class _Exercise(Kernel):
+    isa: Isa
+
+    @property
+    def target(self) -> Target:
+        return self.isa.target
+
+    def emit(self, which: Value, a: Pointer, b: Pointer, out: Pointer) -> None:
+        """One of the dots, or for -1 the other primitives."""
+        with jit.when(which == -1):
+            self._primitives(a.view(F32), b.view(I32), out.view(I32))
+        for index, dot in enumerate(self.isa.dots):
+            with jit.when(which == index):
+                self._product(dot, a.view(dot.activations), b.view(I8), out.view(I32))
+
+    def _primitives(self, reals: Pointer, words: Pointer, out: Pointer) -> None:
+        isa, wide = self.isa, 4 * self.isa.lanes
+        for at in loop(0, _LANES, isa.lanes):
+            x, y, z = ((reals + (at + part * _LANES)).load(isa.lanes) for part in range(3))
+            a, b = ((words + (at + part * _LANES)).load(isa.lanes) for part in range(2))
+            (out + at).store(isa.fma(x, y, z).view(I32))
+            (out + (at + _LANES)).store(isa.widen_half((a & 0xFBFF).to(U16)).view(I32))  # No NaN: its bits vary.
+            (out + (at + 2 * _LANES)).store(isa.narrow_half(x).to(I32))
+            (out + (at + 5 * _LANES)).store(isa.multiply_pairs(a.view(I16), b.view(I16)))
+        for at in loop(0, _LANES, wide):
+            for part, codes in ((3, U8), (4, I8)):
+                ((out + part * _LANES).view(codes) + at).store(isa.saturate((words + at).load(wide), codes))
+
+    def _product(self, dot: Dot, activations: Pointer, weights: Pointer, out: Pointer) -> None:
+        for top in loop(0, _ROWS, dot.stacked_rows):
+            for channel in loop(0, _CHANNELS, dot.lanes):
+                sums = Var(dot.zero())
+                for k in loop(0, _DEPTH, dot.depth):
+                    rows = [activations + ((top + row) * _DEPTH + k) for row in range(dot.stacked_rows)]
+                    starts = [(k + link * dot.group) * _CHANNELS + channel * dot.group for link in range(dot.chain)]
+                    loaded = dot.load_weights([weights + start for start in starts])
+                    sums.set(dot.multiply_add(sums, dot.load_activations(rows), loaded))
+                for row, values in enumerate(dot.unstack(sums)):
+                    (out + ((top + row) * _CHANNELS + channel)).store(values)
+
+
+def find_fault(isa: Isa) -> str | None:
+    """The first primitive that disagrees with `portable`, if any."""
+    reference = Portable()
+    codes = _pattern([255, 0, 128, 127, 1], _ROWS, _DEPTH).astype(np.uint8)
+    for index, dot in enumerate(isa.dots):
+        weights = _pattern([-128, 127, -127, 1, 0], _CHANNELS, _DEPTH)
+        if dot.sums_in_int16:  # On the bound: the first pair of each lane has it all.
+            weights = _pattern([64, -64], _CHANNELS, _DEPTH) * (np.arange(_DEPTH) % dot.depth < dot.group)
+        if not np.array_equal(_product(isa, index, codes, weights), _product(reference, 0, codes, weights)):
+            return str(dot)
+    reals = _pattern([1 + 2**-12, -1.0, 1 - 2**-24, 65519.9, 65520.0, 2**-25, 3 * 2**-25, -0.0, 1 + 2**-11], 1, _WORDS)
+    words = _pattern([-(2**31), 2**31 - 1, -32769, -129, -128, 127, 128, 255, 256, 0x7BFF, 0x7FFF8001], 1, _WORDS)
+    ours, theirs = (_run(each, -1, reals.astype(np.float32), words.astype(np.int32)) for each in (isa, reference))
+    differs = (ours != theirs).reshape(-1, _LANES).any(axis=1)
+    return next((name for name, wrong in zip(_PRIMITIVES, differs, strict=True) if wrong), None)
+
+
+def _pattern(values: list[float], rows: int, columns: int) -> Array:
+    """A row of each value, and then rows that mix them, as the last one always does."""
+    row, column = np.indices((rows, columns))
+    is_mixed = row >= min(len(values), rows - 1)
+    picked: Array = np.array(values)[(row + is_mixed * (column + column * column // 7)) % len(values)]
+    return picked
+
+
+def _product(isa: Isa, index: int, codes: Array, weights: Array) -> Array:
+    """`codes @ weights.T` by one of the dots."""
+    dot = isa.dots[index]
+    packed = weights.reshape(_CHANNELS, -1, dot.group).swapaxes(0, 1).astype(np.int8, order="C")
+    sums: Array = _run(isa, index, codes ^ (0x80 * (dot.activations == I8)), packed)[: _ROWS * _CHANNELS]
+    excess = np.minimum(weights, 0).sum(1) * dot.adds_negative_weights + dot.activations.limits[0] * weights.sum(1)
+    return np.asarray(sums.reshape(_ROWS, _CHANNELS) - excess)
+
+
+def _run(isa: Isa, which: int, a: Array, b: Array) -> Array:
+    out = np.zeros(len(_PRIMITIVES) * _LANES, np.int32)
+    jit.function(_Exercise(isa))(which, a.ctypes.data, b.ctypes.data, out.ctypes.data)
+    return out
