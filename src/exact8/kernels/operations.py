@@ -5,6 +5,7 @@ Each is defined for every input. Booleans are bytes: results are 0 or 1, and any
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import F16, F32, F64, I32, U8, U16, Type, Value, Var, select, while_
 
-from .formula import OPERATIONS, Emitter, typeless, convert, operation
+from .formula import OPERATIONS, Emitter, convert, operation, typeless
 from .transcendental import copy_sign
 
 
@@ -147,6 +148,27 @@ def remainder(isa: Isa, type: Type, a: Value, b: Value) -> Value:
 
 def _any_lane(x: Value) -> Value:
     return (x if x.type.lanes == 1 else jit.intrinsic(f"vector.reduce.or.{x.type.suffix}", x.type.element, x)) != 0
+
+
+@operation
+def float_fmod(_isa: Isa, _: Type, a: Value, b: Value) -> Value:
+    """As C's `fmod`. It is long division in base 2, in which every subtraction is exact."""
+    is_defined = (abs(a) < math.inf) & (abs(b) > 0)
+    divisor = select(is_defined, abs(b), 1)
+    rest, multiple = Var(select(is_defined, abs(a), 0)), Var(divisor)
+    for _round in while_(lambda: _any_lane((multiple * 2 <= rest).to(I32))):
+        multiple.set(select(multiple * 2 <= rest, multiple * 2, multiple))
+    for _round in while_(lambda: _any_lane((rest >= divisor).to(I32))):
+        rest.set(select((rest >= multiple) & (rest >= divisor), rest - multiple, rest))
+        multiple.set(multiple * 0.5)
+    return select(is_defined, copy_sign(rest.get(), a), math.nan)
+
+
+@operation
+def float_remainder(isa: Isa, type: Type, a: Value, b: Value) -> Value:
+    """As Python's `%`: it has the sign of `b`."""
+    rest = float_fmod(isa, type, a, b)
+    return select(rest == 0, copy_sign(abs(rest), b), select((rest < 0) ^ (b < 0), rest + b, rest))
 
 
 @operation

@@ -7,11 +7,14 @@ import math
 
 import numpy as np
 
+from exact8.numerics import Array
+
 from .. import quantized
 from ..model import quoted
 from ..registry import operator
 from ..tensor import BOOL, FLOAT32, Tensor, apply, require
 from .dtypes import dtype_of
+from .shape import scalar
 
 _FLOAT_FUNCTIONS = {
     "Exp": "exp", "Log": "log", "Erf": "erf", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus",
@@ -194,3 +197,71 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     else:
         raise ValueError(f"approximate is {quoted(approximate)}")
     return x * apply("fma", gate, 0.5, 0.5)
+
+
+@operator("Elu", elementwise=True)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(apply("less", x, 0, dtype=BOOL), function("expm1", x) * alpha, x)
+
+
+@operator("Selu", elementwise=True)
+def selu(x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:
+    return elu(x, alpha=alpha) * gamma
+
+
+@operator("Celu", elementwise=True)
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return where(apply("less", x, 0, dtype=BOOL), function("expm1", x / alpha) * alpha, x)
+
+
+@operator("Softsign", elementwise=True)
+def softsign(x: Tensor) -> Tensor:
+    return x / (apply("absolute", _of_kind("f", x)) + 1)
+
+
+@operator("Mish", elementwise=True)
+def mish(x: Tensor) -> Tensor:
+    return x * function("tanh", function("softplus", x))
+
+
+@operator("Swish", elementwise=True)
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * function("sigmoid", x if alpha == 1 else x * alpha)
+
+
+@operator("ThresholdedRelu", elementwise=True)
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return apply("where", apply("greater", _of_kind("f", x), alpha, dtype=BOOL), x, 0, mixed=True)
+
+
+@operator("IsInf", elementwise=True)
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    # Nothing equals NaN.
+    ends = -math.inf if detect_negative else math.nan, math.inf if detect_positive else math.nan
+    return apply("logical_or", *(apply("equal", _of_kind("f", x), end, dtype=BOOL) for end in ends))
+
+
+@operator("Mod", elementwise=True)
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if _of_kind("fiu", a).dtype.kind == "f":
+        return apply("float_fmod" if fmod else "float_remainder", a, b)
+    if a.dtype == b.dtype and a.value is not None and b.value is not None:
+        return Tensor.constant((np.fmod if fmod else np.remainder)(a.value, b.value))
+    return apply("integer_fmod" if fmod else "remainder", a, b)
+
+
+@operator("BitShift", elementwise=True)
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ValueError(f"direction is {quoted(direction)}")
+    return _binary(f"shift_{direction.lower()}", "iu", x, count)
+
+
+@operator("Dropout", elementwise=True)
+def dropout(
+    x: Tensor, ratio: Array | None = None, training_mode: Array | None = None, *, seed: int = 0
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None and scalar("training_mode", training_mode):
+        if ratio is None or scalar("ratio", ratio):
+            raise ValueError("it is in training mode, which is random: export the model for inference")
+    return x, Tensor.constant(True).broadcast_to(x.shape)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from exact8.jit import Type
 from exact8.kernels.reduction import Reduction
 from exact8.numerics import INT32_MAX, Array, Shape
 
 from .. import reductions
 from ..quantized import Affine, Dequantized, Scaled
 from ..registry import operator
-from ..tensor import FLOAT32, INT32, Tensor, require
+from ..tensor import FLOAT32, INT32, INT64, Tensor, require
 from ..trace import check_size
 from ..windows import Slide, pool, slides_of
 
@@ -54,6 +57,37 @@ def max_pool(
     slides = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
     slides = with_ceiling(slides, x.shape[2:]) if ceil_mode else slides
     return largest(x, lambda values, reduction: pool(values, slides, reduction))
+
+
+@operator("MaxPool", host=True, when=lambda node: any(node.outputs[1:]))
+def max_pool_with_indices(
+    x: Array, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
+    dilations: Sequence[int] = (), pads: Sequence[int] = (), storage_order: int = 0, strides: Sequence[int] = (),
+) -> tuple[Array, Array]:  # fmt: skip
+    """Of equal elements the first is taken. A window that holds only padding has the index -1."""
+    slides, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
+    slides = with_ceiling(slides, sizes) if ceil_mode else slides
+    shape = (*x.shape[:2], *(slide.out_size(size) for slide, size in zip(slides, sizes, strict=True)))
+    check_size(INT64, (2, *shape))
+    check_size(INT64, x.shape)
+    places = np.arange(math.prod(sizes)).reshape(sizes, order="F" if storage_order else "C")
+    places = places + np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *(1,) * len(sizes)) * places.size
+    best = np.full(shape, Reduction.MAX.identity(Type.of(x.dtype)), x.dtype)
+    indices = np.full(shape, -1, INT64)
+    for tap in itertools.product(*map(_reach_of_taps, slides, sizes)):
+        windows, inputs = ((..., *slices) for slices in zip(*tap, strict=True))
+        is_better = (x[inputs] > best[windows]) | np.isnan(x[inputs]) | (indices[windows] < 0)
+        np.copyto(best[windows], x[inputs], where=is_better)
+        np.copyto(indices[windows], places[inputs], where=is_better)
+    return best, indices
+
+
+def _reach_of_taps(slide: Slide, size: int) -> Iterator[tuple[slice, slice]]:
+    """For each tap, the windows in which it falls on the input, and where it falls."""
+    for offset in range(-slide.padding[0], min(slide.span - slide.padding[0], size), slide.dilation):
+        first, end = max(-(offset // slide.stride), 0), min(-((offset - size) // slide.stride), slide.out_size(size))
+        if first < end:
+            yield slice(first, end), slice(offset + first * slide.stride, offset + end * slide.stride, slide.stride)
 
 
 @operator("AveragePool")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,12 @@ def integers(name: str, values: Array) -> list[int]:
     if values.ndim > 1 or (values.size and values.dtype.kind not in "iu") or values.size > 2 * MAX_RANK:
         raise TypeError(f"{name} must be a short list of integers, not {values.dtype} of shape {values.shape}")
     return [int(value) for value in values.reshape(-1).tolist()]
+
+
+def scalar(name: str, value: Array) -> Any:
+    if value.size != 1:
+        raise ValueError(f"{name} has shape {value.shape}, and must be one element")
+    return value.item()
 
 
 def distinct_axes(axes: Array, rank: int) -> list[int]:

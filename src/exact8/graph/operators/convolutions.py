@@ -1,0 +1,156 @@
+"""Transposed and three-dimensional convolution, built from the ordinary kind."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import movement, products
+from ..convolution import convolution
+from ..model import Node
+from ..quantized import Dequantized
+from ..registry import operator
+from ..tensor import FLOAT32, INT64, Tensor, require
+from ..trace import Trace, check_size
+from ..windows import Slide, slides_of, window_of
+from .padding import surrounded
+
+
+def _is_three_dimensional(node: Node) -> bool:
+    lists = [node.attributes.get(name) for name in ("kernel_shape", "strides", "dilations")]
+    return any(isinstance(values, tuple) and len(values) == 3 for values in lists)
+
+
+@operator("Conv", when=_is_three_dimensional)
+def conv_3d(
+    x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
+    group: int = 1, kernel_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
+) -> Tensor:  # fmt: skip
+    _check_kernel(x, w, kernel_shape)
+    return _convolve(x, w, b, slides_of(x.shape, w.shape[2:], strides, dilations, pads, auto_pad), group)
+
+
+def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int]) -> None:
+    if x.rank != w.rank or (kernel_shape and tuple(kernel_shape) != w.shape[2:]):
+        raise ValueError(f"weights of shape {w.shape} do not fit its kernel_shape and an input of shape {x.shape}")
+
+
+def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, slides: Sequence[Slide], groups: int) -> Tensor:
+    """In three dimensions, the taps in depth become channels, and the result's planes become the batch."""
+    if len(slides) != 3:
+        return convolution(x, w, bias, window_of(slides), groups)
+    slide, (batch, channels, depth, *plane) = slides[0], x.shape
+    if (planes := slide.out_size(depth)) < 1:
+        raise ValueError(f"its window does not fit in an input of shape {x.shape}")
+    check_size(INT64, (planes, slide.taps))
+    x = surrounded(x, (batch, channels, depth + sum(slide.padding), *plane), (0, 0, slide.padding[0], 0, 0))
+    taps = np.arange(planes)[:, None] * slide.stride + np.arange(slide.taps) * slide.dilation
+    x = movement.gather(x, Tensor.constant(taps), 2).transpose((0, 2, 1, 3, 4, 5))
+    x = x.reshape((batch * planes, channels * slide.taps, *plane))
+
+    def merge_depth(part: Tensor) -> Tensor:
+        if part.shape[1:3] != (1, 1):
+            part = part.broadcast_to((part.shape[0], *w.shape[1:3], *part.shape[3:]))
+        return part.reshape((part.shape[0], part.shape[1] * part.shape[2], *part.shape[3:]))
+
+    y = convolution(x, _rearranged(w, merge_depth, "depth"), bias, window_of(slides[1:]), groups)
+    return y.reshape((batch, planes, *y.shape[1:])).transpose((0, 2, 1, 3, 4))
+
+
+def _rearranged(weights: Tensor, arrange: Callable[[Tensor], Tensor], key: object) -> Tensor:
+    """Weights stay quantized, and static ones stay static, so that they are still packed only once."""
+    if isinstance(weights, Dequantized):
+        scale, zero_point = (
+            arrange(part.reshape((1,) * (weights.rank - part.rank) + part.shape)) if part.rank else part
+            for part in (weights.scale, weights.zero_point)
+        )
+        return Dequantized(_rearranged(weights.codes, arrange, key), scale, zero_point)
+    if not weights.is_static:
+        return arrange(weights.plain())
+    value = Trace.current().remember(("rearranged", products.identity(weights), key), lambda: arrange(weights).value)
+    assert value is not None
+    return Tensor.constant(value, is_static=True)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the outputs that are a stride apart. They all use the same taps."""
+
+    outputs: slice
+    inputs: slice
+    taps: slice
+    slide: Slide
+
+
+def _phases(slide: Slide, size: int, out_size: int) -> Iterator[_Phase]:
+    """Those that any input reaches. Input `i` and tap `k` meet at `i * stride + k * dilation - padding`."""
+    common = math.gcd(slide.stride, slide.dilation)
+    period = slide.stride // common
+    for last_tap in range(max(slide.taps - period, 0), slide.taps):
+        shift, first = divmod(last_tap * slide.dilation - slide.padding[0], slide.stride)
+        ordinary = Slide(last_tap // period + 1, 1, slide.dilation // common)
+        count = len(range(first, out_size, slide.stride))
+        start, end = -shift, count + ordinary.span - 1 - shift
+        if count and max(start, 0) < min(end, size):
+            ordinary = ordinary._replace(padding=(max(-start, 0), max(end - size, 0)))
+            yield _Phase(
+                slice(first, None, slide.stride), slice(max(start, 0), end), slice(last_tap, None, -period), ordinary
+            )
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
+    group: int = 1, kernel_shape: Sequence[int] = (), output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
+) -> Tensor:  # fmt: skip
+    require(FLOAT32, x, w)
+    _check_kernel(x, w, kernel_shape)
+    slides, sizes = slides_of(x.shape, w.shape[2:], strides, dilations, pads, auto_pad), x.shape[2:]
+    if group < 1 or x.shape[1] != w.shape[0] or w.shape[0] % group:
+        raise ValueError(f"weights of shape {w.shape} in {group} group(s) do not fit an input of shape {x.shape}")
+    channels, extras = w.shape[1] * group, output_padding or (0,) * len(sizes)
+    if b is not None and (b.dtype, b.shape) != (FLOAT32, (channels,)):
+        raise ValueError(f"the bias is {b.dtype} of shape {b.shape}, but there are {channels} output channels")
+    if len(extras) != len(sizes) or min(extras) < 0 or len(output_shape) not in (0, len(sizes), x.rank):
+        raise ValueError(f"its output_padding or output_shape does not fit an input of shape {x.shape}")
+
+    out_sizes, phases = [], []
+    for axis, (slide, size, extra) in enumerate(zip(slides, sizes, extras, strict=True)):
+        full = (size - 1) * slide.stride + slide.span + extra
+        out_size = full - sum(slide.padding)
+        if output_shape or auto_pad.startswith("SAME"):
+            out_size = output_shape[axis - len(sizes)] if output_shape else size * slide.stride
+            excess = max(full - out_size, 0)
+            slide = slide._replace(padding=(excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2, 0))
+        out_sizes.append(out_size)
+        phases.append(list(_phases(slide, size, out_size)))
+    shape = (x.shape[0], channels, *out_sizes)
+    check_size(FLOAT32, shape)
+
+    def outputs_first(part: Tensor) -> Tensor:
+        groups = group if part.shape[0] > 1 else 1
+        swapped = part.reshape((groups, part.shape[0] // groups, *part.shape[1:])).transpose(
+            (0, 2, 1, *range(3, part.rank + 1))
+        )
+        return swapped.broadcast_to((group, w.shape[1], *swapped.shape[2:])).reshape((channels, *swapped.shape[2:]))
+
+    filters, whole = _rearranged(w, outputs_first, ("transposed", group)), [slice(None)] * 2
+    for reused in (x, filters, b):
+        if reused is not None:
+            reused.settle()
+    pieces: list[tuple[Sequence[slice], Tensor]] = []
+    if any(
+        len(along) < min(slide.stride, n) or not n for along, slide, n in zip(phases, slides, out_sizes, strict=True)
+    ):
+        background = Tensor.constant(0, FLOAT32) if b is None else b.plain().reshape((channels, *(1,) * len(sizes)))
+        pieces.append(([slice(None)] * x.rank, background))
+    for phase in itertools.product(*phases):
+        outputs, inputs, taps, ordinary = zip(*phase, strict=True)
+        pieces.append(
+            ([*whole, *outputs], _convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group))
+        )
+    return movement.assemble(shape, pieces, (0, *range(2, x.rank), 1))

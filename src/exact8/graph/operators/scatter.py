@@ -1,0 +1,71 @@
+"""The Scatter operators, in NumPy. Updates to one element apply in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from exact8.numerics import Array
+
+from ..model import quoted
+from ..registry import operator
+from ..tensor import INT64, normalize_axis
+from ..trace import check_size
+from .indexing import check_element_indices
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
+}  # fmt: skip
+
+
+@operator("ScatterElements", host=True)
+def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+    axis = normalize_axis(axis, x.ndim)
+    check_element_indices(x.shape, indices.shape, axis)
+    check_size(INT64, indices.shape)
+    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates[axis] = indices
+    return _scatter(x, coordinates, updates, reduction)
+
+
+@operator("ScatterND", host=True)
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    if not indices.ndim or not 1 <= indices.shape[-1] <= x.ndim:
+        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+    return _scatter(x, list(np.moveaxis(indices, -1, 0)), updates, reduction)
+
+
+def _scatter(x: Array, coordinates: Sequence[Array], updates: Array, reduction: str) -> Array:
+    """The coordinates are along the first axes, and broadcast together."""
+    if reduction not in ("none", "mean", *_REDUCTIONS):
+        raise ValueError(f"reduction is {quoted(reduction)}")
+    outer, inner = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
+    shape = np.broadcast_shapes(*(along.shape for along in coordinates)) + inner
+    if (updates.dtype, updates.shape) != (x.dtype, shape):
+        raise ValueError(f"updates must be {x.dtype} of shape {shape}, not {updates.dtype} of shape {updates.shape}")
+    places = np.zeros((), INT64)
+    for along, length in zip(coordinates, outer, strict=True):
+        if along.dtype.kind != "i":
+            raise TypeError(f"indices must be signed integers, not {along.dtype}")
+        if (wrong := along[(along < -length) | (along >= length)]).size:
+            raise IndexError(f"an axis of length {length} has no index {wrong[0]}")
+        places = places * length + along.astype(INT64) % length
+    places = places.reshape(-1)
+    result, slices = (
+        x.copy().reshape(math.prod(outer), math.prod(inner)),
+        updates.reshape(places.size, math.prod(inner)),
+    )
+    if reduction == "none":
+        distinct, last = np.unique(places[::-1], return_index=True)
+        result[distinct] = slices[::-1][last]
+    elif reduction == "mean":
+        distinct, groups, counts = np.unique(places, return_inverse=True, return_counts=True)
+        wide, divide = (np.float64, np.divide) if x.dtype.kind == "f" else (object, np.floor_divide)
+        totals = result[distinct].astype(wide)
+        np.add.at(totals, groups, slices.astype(wide))
+        result[distinct] = divide(totals, counts[:, None] + 1)
+    else:
+        _REDUCTIONS[reduction].at(result, places, slices)
+    return result.reshape(x.shape)

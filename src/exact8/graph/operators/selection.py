@@ -1,0 +1,91 @@
+"""Operators that order or select elements by value, and running sums. They run in NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from exact8.numerics import Array
+
+from ..registry import operator
+from ..tensor import BOOL, INT64, normalize_axis
+from ..trace import check_size
+from .shape import scalar
+
+_SORTED_WHOLE = 256
+"""Rows up to this length are sorted without first finding the elements that matter."""
+
+
+def _arg_extreme(
+    find: Callable[..., Array], x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Array:
+    axis = normalize_axis(axis, x.ndim)
+    check_size(INT64, x.shape[:axis] + x.shape[axis + 1 :])
+    found = find(np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+    return np.asarray(x.shape[axis] - 1 - found if select_last_index else found, INT64)
+
+
+operator("ArgMax", host=True)(functools.partial(_arg_extreme, np.argmax))
+operator("ArgMin", host=True)(functools.partial(_arg_extreme, np.argmin))
+
+
+@operator("Hardmax", host=True)
+def hardmax(x: Array, *, axis: int | None = None, opset: int) -> Array:
+    axis = normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+    if not x.size:
+        return x
+    rows = x if opset >= 13 else x.reshape(*x.shape[:axis], -1)
+    result = np.zeros(rows.shape, x.dtype)
+    np.put_along_axis(result, rows.argmax(axis, keepdims=True), 1, axis)
+    return result.reshape(x.shape)
+
+
+@operator("TopK", host=True)
+def top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
+    """Always sorted. Of equal elements the first comes first, and NaN comes last."""
+    axis, count = normalize_axis(axis, x.ndim), scalar("K", k)
+    if k.dtype.kind != "i" or not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"K is {count}, and the axis has {x.shape[axis]} elements")
+    check_size(INT64, (2, *x.shape))
+    rows = np.moveaxis(x, axis, -1)
+    keys = (-rows if x.dtype.kind == "f" else ~rows) if largest else rows
+    if count and x.size and x.shape[axis] > max(_SORTED_WHOLE, 2 * count):
+        chosen = _smallest(keys, count)
+        order = np.take_along_axis(chosen, np.take_along_axis(keys, chosen, -1).argsort(kind="stable"), -1)
+    else:
+        order = keys.argsort(kind="stable")[..., :count]
+    indices = np.moveaxis(order, -1, axis).astype(INT64)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def _smallest(keys: Array, count: int) -> Array:
+    """The places of each row's smallest keys, in rising order. Which ties `argpartition` takes depends on the CPU."""
+    limit = np.partition(keys, count - 1)[..., count - 1 : count]
+    is_number, has_limit = keys == keys, limit == limit
+    below, level = np.where(has_limit, keys < limit, is_number), np.where(has_limit, keys == limit, ~is_number)
+    taken = below | (level & (level.cumsum(-1) <= count - below.sum(-1, keepdims=True)))
+    return np.flatnonzero(taken).reshape(*keys.shape[:-1], count) % int(keys.shape[-1])
+
+
+@operator("NonZero", host=True)
+def non_zero(x: Array) -> Array:
+    count = int(np.count_nonzero(x))
+    check_size(INT64, (2, x.ndim, count))
+    return np.array(np.nonzero(x), INT64) if x.ndim else np.zeros((0, count), INT64)
+
+
+@operator("Compress", host=True)
+def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
+    if condition.dtype != BOOL or condition.ndim != 1:
+        raise TypeError(f"its condition must be a vector of bool, not {condition.dtype} of shape {condition.shape}")
+    return np.compress(condition, x, None if axis is None else normalize_axis(axis, x.ndim))
+
+
+@operator("CumSum", host=True)
+def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    along, result = normalize_axis(scalar("axis", axis), x.ndim), np.zeros(x.shape, x.dtype)
+    source, sums = (np.moveaxis(array, along, 0)[:: -1 if reverse else 1] for array in (x, result))
+    np.cumsum(source[:-1] if exclusive else source, 0, x.dtype, sums[1:] if exclusive else sums)
+    return result
