@@ -50,7 +50,7 @@ def dot(request, monkeypatch):
     """Forces this strategy on every layer, however many corrections it needs."""
     name, dot = request.param
     monkeypatch.setenv("EXACT8_ISA", name)
-    monkeypatch.setattr(packing, "_MAX_OVERHEAD", corrections.ENTRY_BYTES)
+    monkeypatch.setattr(packing, "_MAX_OVERHEAD", 12)
     pack_for = packing.pack_for
     monkeypatch.setattr(packing, "pack_for", lambda isa, _, weights: pack_for(isa, dot, weights))
     return dot
@@ -61,8 +61,8 @@ def forcing(dots):
 
 
 def correction_count(dot, weights):
-    entries = packing.pack_for(current_isa(), dot, weights[None]).entries
-    return 0 if entries is None else len(entries)
+    found = packing.pack_for(current_isa(), dot, weights[None]).corrections
+    return 0 if found is None else len(found.groups)
 
 
 @forcing(DOTS + FOREIGN)
@@ -100,13 +100,27 @@ def test_edge_of_the_int16_bound(dot, total, is_safe):
     b = np.zeros((48, len(pairs)), np.int8)
     for column, pair in enumerate(pairs):
         b[np.add(pair, dot.depth), column] = total // 2, total - total // 2
-    assert correction_count(dot, b) == corrections.count_offenders(dot, b.T) == (0 if is_safe else len(pairs))
+    assert correction_count(dot, b) == (0 if is_safe else len(pairs))
+    assert corrections.estimate_groups(dot, b.T) == (0 if is_safe else 1)
     Case("matmul", {"a": np.full((9, 48), 255, np.uint8), "b": b}, {}).check()
 
 
 @forcing(CHAINS)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("excesses", "groups"), [([32] * 4, 1), ([32, 32, 32, 33], 2), ([1] * 5, 2), ([126, 2], 1), ([126, 3], 2)]
+)
+def test_edge_of_the_bound_on_a_group_of_corrections(dot, sign, excesses, groups):
+    b = np.zeros((len(excesses), dot.depth, 1), np.int8)
+    b[:, 0, 0], b[:, 1, 0] = sign * 127, sign * (np.array(excesses) + 1)
+    b = np.concatenate([b.reshape(-1, 1), np.zeros((16, 1), np.int8)])
+    assert correction_count(dot, b) == groups
+    Case("matmul", {"a": np.full((70, len(b)), 255, np.uint8), "b": b}, {}).check()
+
+
+@forcing(CHAINS)
 def test_corrections_at_the_greatest_depth(dot):
-    depth = 2**17 // dot.depth * dot.depth
+    depth = 2**16 // dot.depth * dot.depth
     a, b = np.full((2, depth), 127, np.int8), np.zeros((depth, 2), np.int8)
     a[1, -8:], b[-4:] = np.arange(8), (127, -128)
     assert correction_count(dot, b) > 0

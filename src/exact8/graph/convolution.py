@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from exact8.jit import F32
-from exact8.kernels.convolution import ConvolutionWeights, convolution_step, is_depthwise
+from exact8.kernels.convolution import convolution_step, is_depthwise, pack_convolution
 from exact8.kernels.formula import accumulator
 from exact8.kernels.gemm import Operand
 from exact8.kernels.packing import PackedWeights
@@ -62,12 +62,13 @@ def integer_convolution(x: Codes, weights: Codes, window: Window, groups: int, b
     input_zero_point = products.integers(x.zero_point.reshape(()))
     if weights.codes.is_static and zero_point.value is not None:
         filters, zero_points = _filters_last(weights.codes), zero_point.value.astype(np.int64)
-        rows = max(len(pixels), trace.least_rows)
+        typical = (max(shape[0], trace.least_rows // max(math.prod(shape[1:-1]), 1)), *shape[1:-1])
+        contents = products.identity(weights.codes), products.contents(zero_point)
         packed = trace.remember(
-            ("convolution", products.identity(weights.codes), products.contents(zero_point), groups, images.dtype),
-            lambda: ConvolutionWeights.pack(trace.isa, filters, zero_points, groups, images.dtype, rows),
+            ("convolution", *contents, groups, window.strides, window.dilations, images.dtype),
+            lambda: pack_convolution(trace.isa, filters, zero_points, groups, window, images.dtype, typical),
         )
-        sums, description = packed.exact_sums(input_zero_point, bias), str(packed.packed)
+        sums, description = packed.exact_sums(input_zero_point, bias), str(packed)
         step = functools.partial(packed.step, trace.isa, images, window, padding, pixels, threads=trace.threads)
     else:
         matrices, column_sums = _pack(weights.codes, groups, len(pixels))

@@ -93,10 +93,30 @@ class SignTransfer(Dot):
 
 
 @dataclass(frozen=True)
+class WordPairs(Dot):
+    lanes = 8
+    rows = 6
+    vectors = 2
+    activations = weights = I16
+    group = 2
+    cost = 1.25
+
+    def load_weights(self, groups: Sequence[Pointer]) -> Value:
+        return groups[0].load(16)
+
+    def load_activations(self, rows: Sequence[Pointer]) -> Value:
+        return _broadcast_group(rows[0]).view(I16)
+
+    def multiply_add(self, sums: Value, activations: Value, weights: Value) -> Value:
+        return sums + _multiply_word_pairs(activations, weights)
+
+
+@dataclass(frozen=True)
 class Avx2(Isa):
     name = "avx2"
     lanes = 8
     float_tile = (6, 2)
+    word_dot: ClassVar[Dot | None] = WordPairs()
     dots: ClassVar[tuple[Dot, ...]] = (
         SignTransfer(),
         Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),
@@ -118,6 +138,9 @@ class Avx2(Isa):
         # Packing works within each half of the register. One permutation undoes both rounds of it.
         quads = packed.view(I32)
         return jit.shuffle(quads, quads, [0, 4, 1, 5, 2, 6, 3, 7]).view(codes)
+
+    def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
+        return _multiply_byte_pairs(unsigned, signed)
 
     def multiply_pairs(self, a: Value, b: Value) -> Value:
         return _multiply_word_pairs(a, b) if a.type.lanes == 16 else super().multiply_pairs(a, b)

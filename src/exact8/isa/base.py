@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from exact8 import jit
-from exact8.jit import F16, F32, I8, I32, U8, Operand, Pointer, Target, Type, Value
+from exact8.jit import F16, F32, I8, I16, I32, U8, Operand, Pointer, Target, Type, Value
 
 
 class Dot(ABC):
@@ -87,6 +87,9 @@ class Isa(ABC):
     float_tile: ClassVar[tuple[int, int]]
     """The rows and vectors of a float32 matmul's register tile."""
 
+    word_dot: ClassVar[Dot | None] = None
+    """For int16 operands, where Winograd's convolution has been measured to beat the direct one."""
+
     @property
     def float_dot(self) -> Dot:
         return FloatDot(self)
@@ -111,6 +114,11 @@ class Isa(ABC):
     def saturate(self, value: Value, codes: Type) -> Value:
         """int32 to the nearest value of an 8-bit type."""
         return jit.clamp(value, *codes.limits).to(codes)
+
+    def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
+        """Multiply uint8 by int8 lanes, and add each pair of neighbouring products, whose sum fits int16."""
+        products = unsigned.to(I16) * signed.to(I16)
+        return products[0::2] + products[1::2]
 
     def multiply_pairs(self, a: Value, b: Value) -> Value:
         """Multiply int16 lanes, and add each pair of neighbouring products in int32."""

@@ -35,6 +35,7 @@ class Vpdpbusd(Dot):
 @dataclass(frozen=True)
 class AvxVnni(Avx2):
     name = "avx-vnni"
+    word_dot = None
     dots = (Vpdpbusd(lanes=8, rows=6, vectors=2),)
 
     @property

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from exact8.isa import Isa
-from exact8.numerics import Array, DType
+from exact8.numerics import Array, DType, Shape
 from exact8.runtime import Ref, Step
 
+from . import winograd
 from .depthwise import DepthwiseWeights
 from .elementwise import Evaluator
 from .formula import Term
 from .gemm import Activations, Operand, Plane, gemm_step
-from .packing import PackedWeights, pack_weights
+from .packing import pack_weights
 from .product import Integers, Product
 from .view import View
 from .window import Window
@@ -37,35 +40,49 @@ def convolution_step(
     return gemm_step(isa, activations, operand, planes, output, threads)
 
 
-@dataclass(frozen=True, eq=False)
-class ConvolutionWeights:
-    """8-bit weights that are known in advance."""
-
-    source: DepthwiseWeights | Product
-
-    @staticmethod
-    def pack(
-        isa: Isa, weights: Array, zero_point: Array, groups: int, input_dtype: DType, pixels: int | None
-    ) -> ConvolutionWeights:
-        """`weights` is HWIO. `pixels` is the `rows` of `pack_weights`."""
-        height, width, group_channels, channels = weights.shape
-        if is_depthwise(isa, groups, group_channels, channels):
-            taps = weights.reshape(height * width, channels)
-            return ConvolutionWeights(DepthwiseWeights.pack(isa, taps, zero_point, groups))
-        matrices = weights.reshape(height * width * group_channels, groups, channels // groups).swapaxes(0, 1)
-        packed = pack_weights(isa, matrices, pixels)
-        return ConvolutionWeights(Product.of(packed, (input_dtype, weights.dtype), zero_point, (channels,)))
+class ConvolutionWeights(Protocol):
+    """8-bit weights that are known in advance, packed for one of the loop nests."""
 
     @property
-    def packed(self) -> DepthwiseWeights | PackedWeights:
-        return self.source.operand.weights if isinstance(self.source, Product) else self.source
+    def nbytes(self) -> int: ...
+
+    def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term: ...
+
+    def step(
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
+    ) -> Step: ...
+
+
+@dataclass(frozen=True, eq=False)
+class DirectWeights:
+    product: Product
+
+    def __str__(self) -> str:
+        return str(self.product.operand.weights)
+
+    @property
+    def nbytes(self) -> int:
+        return self.product.operand.weights.nbytes
 
     def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term:
-        return self.source.exact_sums(input_zero_point, bias)
+        return self.product.exact_sums(input_zero_point, bias)
 
     def step(
         self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
     ) -> Step:
-        if isinstance(self.source, DepthwiseWeights):
-            return self.source.step(isa, images, window, padding, pixels, output, threads)
-        return convolution_step(isa, images, window, padding, self.source.operand, pixels, output, threads)
+        return convolution_step(isa, images, window, padding, self.product.operand, pixels, output, threads)
+
+
+def pack_convolution(
+    isa: Isa, weights: Array, zero_point: Array, groups: int, window: Window, input_dtype: DType, pixels: Shape | None
+) -> ConvolutionWeights:
+    """Pack HWIO weights for results of about this shape, without its channels. None is for a single use."""
+    height, width, group_channels, channels = weights.shape
+    if is_depthwise(isa, groups, group_channels, channels):
+        return DepthwiseWeights.pack(isa, weights.reshape(height * width, channels), zero_point, groups)
+    pays = pixels and groups == 1 and winograd.pays(isa, weights.shape, window, pixels)
+    if pays and (transformed := winograd.WinogradWeights.pack(isa, weights, zero_point, input_dtype)):
+        return transformed
+    matrices = weights.reshape(height * width * group_channels, groups, channels // groups).swapaxes(0, 1)
+    packed = pack_weights(isa, matrices, math.prod(pixels) if pixels else None)
+    return DirectWeights(Product.of(packed, (input_dtype, weights.dtype), zero_point, (channels,)))

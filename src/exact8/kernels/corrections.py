@@ -1,11 +1,12 @@
 """Makes int16 sums safe for any weights.
 
 Weights that meet in one int16 cannot overflow it, for any unsigned codes, if the positive ones add up to
-at most 128 and the negative ones to at least -128: 255 * 128 < 2^15. `Trim` zeroes weights until that
-holds and lists them as corrections, whose products are then added in int32.
+at most 128 and the negative ones to at least -128: 255 * 128 < 2^15. `Trim` shrinks weights until that
+holds, and lists what it took off as corrections.
 
-A correction concerns one channel, so it is applied with rows in the vector lanes, on a transposed copy
-of the activations. The transposed result is what the dense product starts from.
+A correction concerns one channel, so it is applied with rows in the vector lanes, on a transposed copy of
+the activations. Corrections are small, so a group of them also meets in int16 under the same bound. The
+transposed result is what the dense product starts from.
 """
 
 from __future__ import annotations
@@ -14,153 +15,223 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I8, I16, I32, I64, U8, U16, Pointer, Value, Var, loop, strips, when, while_
-from exact8.numerics import Array, round_up
+from exact8.jit import I8, I16, I32, I64, U8, U16, U32, Pointer, Value, Var, loop, strips, when, while_
+from exact8.numerics import Array, ceil_div, round_up
 
 from .base import IsaKernel
 
 _SAFE_SUM = 128
 
-# A correction: two int16 weights, one of them zero; which pair of activations, as uint16; the channel.
-ENTRY_BYTES = 7
-_PAIR_AT, _CHANNEL_AT = 4, 6
-_MAX_DEPTH = 2 << 16
-_MAX_VECTORS = 4
+# A group: four positions along K as uint16, then their four int8 weights. Unused places are zeros.
+_GROUP = 4
+_GROUP_BYTES = 3 * _GROUP
+_MIN_DEPTH, _MAX_DEPTH = 16, 1 << 16
+_MAX_VECTORS = 2
 
-# In the unit of `Dot.cost`, for each vector of rows.
-_APPLY_COST = 1.45
-_DECODE_COST = 1.0
+# For each weight, as a byte: the multipliers that pick the even bytes of a vector, and the odd ones.
+MULTIPLIERS = np.arange(256, dtype=np.uint32)[:, None] * np.array([0x00010001, 0x01000100], np.uint32)
+
+# In the unit of `Dot.cost`. The first two are for each vector of rows, as bytes, and each strip of vectors.
+_GROUP_COST = (5.0, 4.0)
+_CHANNEL_COST = (6.0, 6.0)
 _TRANSPOSE_COST = 2.0
 
 
-def can_correct(isa: Isa, depth: int) -> bool:
-    return 2 * isa.lanes <= depth <= _MAX_DEPTH
+class Corrections(NamedTuple):
+    channels: Array
+    """uint32 [matrix][block][place][2]: a channel's first group, and its number of groups << 8 | itself.
+
+    Within a block, channels are in order of that number, which makes the loop over groups predictable.
+    """
+    groups: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.channels.nbytes + self.groups.nbytes
 
 
-def count_offenders(dot: Dot, weights: Array) -> int:
-    """Nearly how many corrections int8 weights [channels, K] need: one for each sum over its bound."""
+def estimate_groups(dot: Dot, weights: Array) -> float:
+    """About how many groups each channel of int8 weights [channels, K] needs."""
     channels, depth = weights.shape
     padded = np.zeros((channels, round_up(depth, dot.depth)), np.int16)
     padded[:, :depth] = weights
-    members = padded.reshape(-1, dot.chain, 2, 2).transpose(1, 3, 0, 2).reshape(2 * dot.chain, -1)
-    positive, negative = np.maximum(members, 0).sum(0, np.int16), np.minimum(members, 0).sum(0, np.int16)
-    return int(np.count_nonzero(positive > _SAFE_SUM) + np.count_nonzero(negative < -_SAFE_SUM))
+    members = padded.reshape(-1, dot.chain, 2, 2).transpose(1, 3, 0, 2).reshape(2 * dot.chain, channels, -1)
+    sums = np.stack([np.maximum(members, 0).sum(0, np.int16), -np.minimum(members, 0).sum(0, np.int16)])
+    excess = np.maximum(sums - _SAFE_SUM, 0)
+    # A group closes when it is full or when the next correction would pass the bound, so it is seldom either.
+    by_count, by_size = np.count_nonzero(excess, axis=(0, 2)) / _GROUP, excess.sum((0, 2)) / (1.5 * _SAFE_SUM)
+    return float(np.ceil(np.maximum(by_count, by_size) + np.minimum(by_count, by_size) / 8).mean())
 
 
-def cost(isa: Isa, entries: float, rows: int, depth: int, channels: int) -> float:
-    vectors = -(-rows // isa.lanes)
-    applying = entries * (vectors * _APPLY_COST + -(-vectors // _MAX_VECTORS) * _DECODE_COST)
-    return applying + vectors * (depth / 2 + channels) * _TRANSPOSE_COST
+def size(groups: float) -> float:
+    return groups * _GROUP_BYTES
+
+
+def cost(isa: Isa, groups_each: float, rows: int, depth: int, channels: int) -> float:
+    vectors = ceil_div(rows, _vector_rows(isa))
+    counts = vectors, ceil_div(vectors, _MAX_VECTORS)
+    each = groups_each * float(np.dot(_GROUP_COST, counts)) + float(np.dot(_CHANNEL_COST, counts))
+    return channels * each + vectors * depth * _TRANSPOSE_COST
+
+
+def trim(
+    isa: Isa, dot: Dot, panels: int, shape: tuple[int, int, int], block_channels: int, max_bytes: int
+) -> Corrections | None:
+    """Make the packed weights at this address safe. `shape` is padded. None if that takes more than `max_bytes`."""
+    matrices, depth, columns = shape
+    capacity = max_bytes // _GROUP_BYTES if _MIN_DEPTH <= depth <= _MAX_DEPTH else 0
+    groups, ends = np.zeros((capacity + 1, _GROUP_BYTES), np.uint8), np.empty(matrices * columns, np.int64)
+    jit.function(Trim(isa, dot))(panels, len(ends), depth, ends.ctypes.data, groups.ctypes.data, capacity)
+    total = int(ends.max(initial=0))
+    if total > min(capacity, np.iinfo(np.uint32).max):
+        return None
+    counts = np.diff(ends, prepend=0)
+    table = np.zeros((matrices, round_up(columns, block_channels), 2), np.uint32)
+    table[:, :columns] = np.stack([ends - counts, counts << 8], -1).reshape(matrices, columns, 2)
+    table = table.reshape(-1, block_channels, 2)
+    table[..., 1] |= np.arange(block_channels, dtype=np.uint32)
+    return Corrections(np.take_along_axis(table, np.argsort(table[..., 1:], 1), 1), groups[:total].copy())
 
 
 @dataclass(frozen=True)
 class Trim(IsaKernel):
-    """Trims packed panels in place, `block_panels` at a time, and writes where each block's entries start.
+    """Trims packed panels in place, and writes where each channel's groups end.
 
-    Within a block, entries are in order of K. Those past `capacity` are counted but not written.
+    `groups` starts as zeros. Those past `capacity` are counted, and all written to that one spare place.
     """
 
     dot: Dot
 
     def emit(
-        self, packed: Pointer, matrices: Value, panels: Value, block_panels: Value, depth: Value,
-        starts: Pointer, entries: Pointer, capacity: Value,
-    ) -> None:  # fmt: skip
-        dot = self.dot
-        count, block = Var(0), Var(0)
-        for matrix in loop(0, matrices):
-            for first_panel in loop(0, panels, block_panels):
-                starts.view(I64)[block] = count
-                block += 1
-                for k in loop(0, depth, dot.depth):
-                    for panel in loop(0, jit.minimum(block_panels, panels - first_panel)):
-                        groups = packed.view(I8) + ((matrix * panels + first_panel + panel) * depth + k) * dot.channels
-                        for pair in loop(0, 2 * dot.channels):
-                            for member, weight in self._remove_offenders(groups + 2 * pair):
-                                with when(count < capacity):
-                                    entry = entries + count * ENTRY_BYTES
-                                    entry.view(I32).store(0)
-                                    entry.view(I16)[member & 1] = weight.to(I16)
-                                    which = (k >> 1) + (member & -2) + (pair & 1)
-                                    (entry + _PAIR_AT).view(U16).store(which.to(U16))
-                                    entry[_CHANNEL_AT] = (panel * dot.channels + (pair >> 1)).to(U8)
-                                count += 1
-        starts.view(I64)[block] = count
+        self, packed: Pointer, channels: Value, depth: Value, ends: Pointer, groups: Pointer, capacity: Value
+    ) -> None:
+        dot, count = self.dot, Var(0)
+        for channel in loop(0, channels):
+            first = packed.view(I8) + (
+                channel // dot.channels * dot.channels * depth + channel % dot.channels * dot.group
+            )
+            used, positive, negative = Var(_GROUP), Var(0), Var(0)
+            for k in loop(0, depth, dot.depth):
+                for pair in loop(0, dot.group, 2):
+                    for member, excess in self._remove_excess(first + (k * dot.channels + pair)):
+                        positive += jit.maximum(excess, 0)
+                        negative += jit.maximum(-excess, 0)
+                        with when((used == _GROUP) | (jit.maximum(positive, negative) > _SAFE_SUM)):
+                            count += 1
+                            used.set(0)
+                            positive.set(jit.maximum(excess, 0))
+                            negative.set(jit.maximum(-excess, 0))
+                        group = groups + jit.minimum(count - 1, capacity) * _GROUP_BYTES
+                        group.view(U16)[used] = (k + (member >> 1) * dot.group + pair + (member & 1)).to(U16)
+                        group[used + 2 * _GROUP] = excess.to(U8)
+                        used += 1
+            ends.view(I64)[channel] = count
 
-    def _remove_offenders(self, first: Pointer) -> Iterator[tuple[Value, Value]]:
-        """Loops over the weights that it zeroes, largest first, as (place among those that meet, weight)."""
+    def _remove_excess(self, first: Pointer) -> Iterator[tuple[Value, Value]]:
+        """Loops over what it takes off, largest weight first, as (place among those that meet, amount)."""
         link_bytes = self.dot.group * self.dot.channels
 
         def address(member: Value | int) -> Pointer:
             return first + ((member >> 1) * link_bytes + (member & 1))
 
-        def signed_members(sign: int) -> list[Value]:
-            return [address(member).load().to(I64) * sign for member in range(2 * self.dot.chain)]
+        def magnitudes(sign: int) -> list[Value]:
+            return [jit.maximum(address(member).load().to(I64) * sign, 0) for member in range(2 * self.dot.chain)]
 
-        def is_over(sign: int) -> Value:
-            total: Value = functools.reduce(operator.add, (jit.maximum(w, 0) for w in signed_members(sign)))
-            return total > _SAFE_SUM
+        def excess(sign: int) -> Value:
+            total: Value = functools.reduce(operator.add, magnitudes(sign))
+            return total - _SAFE_SUM
 
         for sign in (1, -1):
-            for _ in while_(functools.partial(is_over, sign)):
-                keys = [(weight << 8) | member for member, weight in enumerate(signed_members(sign))]
-                member = functools.reduce(jit.maximum, keys) & 0xFF
-                weight = address(member).load()
-                address(member).store(0)
-                yield member, weight
+            for _ in while_(lambda: excess(sign) > 0):
+                largest = functools.reduce(
+                    jit.maximum, [(w << 8) | member for member, w in enumerate(magnitudes(sign))]
+                )
+                member, amount = largest & 0xFF, jit.minimum(largest >> 8, excess(sign)) * sign
+                address(member).store(address(member).load() - amount.to(I8))
+                yield member, amount
+
+
+def _vector_rows(isa: Isa) -> int:
+    return 4 * isa.lanes
 
 
 def transposed_bytes(isa: Isa, rows: int, depth: int) -> int:
-    return round_up(rows, isa.lanes) * depth * 2
+    return round_up(rows, _vector_rows(isa)) * depth
 
 
 def work_bytes(isa: Isa, channels: int) -> int:
-    return _MAX_VECTORS * isa.lanes * channels * I32.size
+    return _MAX_VECTORS * _vector_rows(isa) * channels * I32.size
 
 
 def _row_strips(isa: Isa, rows: Value) -> Iterator[tuple[Value, int]]:
-    widths = [vectors * isa.lanes for vectors in (_MAX_VECTORS, 2, 1)]
-    return strips(0, (rows + (isa.lanes - 1)) & -isa.lanes, widths)
+    vector = _vector_rows(isa)
+    return strips(0, (rows + (vector - 1)) & -vector, (_MAX_VECTORS * vector, vector))
 
 
 def transpose_activations(isa: Isa, codes: Pointer, pitch: Value, rows: Value, depth: Value, out: Pointer) -> None:
-    """Each strip of rows becomes [depth / 2][rows of the strip], of pairs of int16."""
-    for first, width in _row_strips(isa, rows):
-        strip = out.view(I32) + first * (depth >> 1)
-        for row in loop(0, width, isa.lanes):
-            sources = [codes + jit.minimum(first + row + lane, rows - 1) * pitch for lane in range(isa.lanes)]
-            for unclipped in loop(0, depth, 2 * isa.lanes):
-                k = jit.minimum(unclipped, depth - 2 * isa.lanes)
-                square = [(source + k).load(2 * isa.lanes).to(I16).view(I32) for source in sources]
-                for pair, vector in enumerate(jit.transpose(square)):
-                    (strip + (((k >> 1) + pair) * width + row)).store(vector)
+    """Each strip of rows becomes [depth][rows of the strip].
+
+    Byte p of a vector holds row `p % 4 * lanes + p // 4`, so that the sums come out in order when widened.
+    """
+    vector = _vector_rows(isa)
+    for top in loop(0, rows, vector):
+        first = top & (-_MAX_VECTORS * vector)
+        width = jit.select(rows - first > vector, _MAX_VECTORS * vector, vector)
+        strip = out + (first * depth + (top - first))
+        sources = [codes + jit.minimum(top + (p % 4 * isa.lanes + p // 4), rows - 1) * pitch for p in range(vector)]
+        for unclipped in loop(0, depth, 16):
+            k = jit.minimum(unclipped, depth - 16)
+            square = [jit.concatenate([(source + k).load(16) for source in sources[p::16]]) for p in range(16)]
+            for _ in range(4):
+                square = [half for a, b in zip(square[:8], square[8:], strict=True) for half in jit.interleave(a, b)]
+            for index, column in enumerate(square):
+                (strip + (k + index) * width).store(column)
 
 
 def apply(
-    isa: Isa, entries: Pointer, count: Value, transposed: Pointer, rows: Value, depth: Value,
+    isa: Isa, table: Pointer, groups: Pointer, multipliers: Pointer, transposed: Pointer, rows: Value, depth: Value,
     work: Pointer, sums: Pointer, channels: int,
 ) -> None:  # fmt: skip
-    """Set `sums` [rows rounded up to a vector][channels] to the products of a block's corrections."""
+    """Set `sums` [rows rounded up to a vector][channels] to the products of one block's corrections."""
     lanes, by_channel = isa.lanes, work.view(I32)
     for first, width in _row_strips(isa, rows):
-        strip = transposed.view(I32) + first * (depth >> 1)
-        for offset in loop(0, channels * width, 8 * lanes):
-            (by_channel + offset).store(jit.constant(I32.x(8 * lanes), 0))
-        for offset in loop(0, count * ENTRY_BYTES, ENTRY_BYTES):
-            entry = entries + offset
-            weights = entry.view(I32).load().splat(lanes).view(I16)
-            source = strip + (entry + _PAIR_AT).view(U16).load().to(I64) * width
-            target = by_channel + entry[_CHANNEL_AT].to(I64) * width
-            for at in range(0, width, lanes):
-                product = isa.multiply_pairs((source + at).load(lanes).view(I16), weights)
-                (target + at).store((target + at).load(lanes) + product)
-        for row in loop(0, width, lanes):
+        strip = (transposed + first * depth).opaque()
+        for place in loop(0, channels):
+            start, count_and_channel = (table.view(U32)[2 * place + field].to(I64) for field in range(2))
+            totals = [Var(jit.constant(I32.x(lanes), 0)) for _ in range(width // lanes)]
+            for offset in loop(start * _GROUP_BYTES, (start + (count_and_channel >> 8)) * _GROUP_BYTES, _GROUP_BYTES):
+                for total, products in zip(
+                    totals, _apply_group(isa, groups + offset, multipliers, strip, width), strict=True
+                ):
+                    total += products
+            for index, total in enumerate(totals):
+                (by_channel + ((count_and_channel & 0xFF) * width + index * lanes)).store(total)
+        for row in loop(0, jit.minimum(width, rows - first), lanes):
             for channel in loop(0, channels, lanes):
                 square = [(by_channel + ((channel + lane) * width + row)).load(lanes) for lane in range(lanes)]
                 for lane, vector in enumerate(jit.transpose(square)):
                     (sums + ((first + row + lane) * channels + channel)).store(vector)
+
+
+def _apply_group(isa: Isa, group: Pointer, multipliers: Pointer, strip: Pointer, width: int) -> Iterator[Value]:
+    """Yields the int32 sums of each vector of rows in the strip."""
+    vector = _vector_rows(isa)
+    partial: dict[tuple[int, int], Value] = {}
+    for member in range(_GROUP):
+        row, weight = strip + group.view(U16)[member].to(I64) * width, group[2 * _GROUP + member].to(I64)
+        picks = [multipliers.view(I32)[2 * weight + parity].splat(isa.lanes).view(I8) for parity in range(2)]
+        for top in range(0, width, vector):
+            codes = (row + top).load(vector)
+            for parity, pick in enumerate(picks):
+                products = isa.multiply_byte_pairs(codes, pick)
+                partial[top, parity] = partial[top, parity] + products if member else products
+    low_halves = jit.constant(I32.x(isa.lanes), 1).view(I16)
+    for top in range(0, width, vector):
+        yield from (isa.multiply_pairs(partial[top, parity], low_halves) for parity in range(2))
+        yield from (partial[top, parity].view(I32) >> 16 for parity in range(2))

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I32, I64, U8, Pointer, Type, Value, Var, loop, strips, when
+from exact8.jit import I32, I64, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
 
@@ -26,6 +26,7 @@ from . import corrections
 from .base import IsaKernel, task_size
 from .elementwise import Evaluator, Tile, evaluate
 from .packing import PackedWeights, block_channels
+from .tiles import multiply_panel
 from .view import View
 from .window import CopyPatches, Geometry, Patches, Window
 
@@ -36,6 +37,7 @@ _ROW_MULTIPLE = 8
 # A slice of a panel is read again for every tile of rows, so it must stay in the first-level cache.
 _SLICE_BYTES = 24 << 10
 _ZERO = Ref.to(np.zeros(1, np.uint8))
+_MULTIPLIERS = Ref.to(corrections.MULTIPLIERS)
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,9 @@ class _Arguments(NamedTuple):
     slice_depth: int
     columns: int
     weights: Ref
-    starts: Ref
-    entries: Ref
+    corrected_channels: Ref
+    groups: Ref
+    multipliers: Ref
     block_rows: int
     row_blocks: int
     task_columns: int
@@ -174,9 +177,10 @@ class Gemm(IsaKernel):
             for column in loop(first_column, end_column, width):
                 columns = jit.minimum(width, end_column - column)
                 if self.corrected:
-                    start = args.starts.view(I64) + (plane.matrix * matrix_blocks + column // width)
-                    entries, count = args.entries + start[0] * corrections.ENTRY_BYTES, start[1] - start[0]
-                    corrections.apply(self.isa, entries, count, transposed, rows, depth, work, sums, width)
+                    table = args.corrected_channels.view(I64) + (plane.matrix * matrix_blocks * width + column)
+                    corrections.apply(
+                        self.isa, table, args.groups, args.multipliers, transposed, rows, depth, work, sums, width
+                    )
                 block = args.weights.view(self.dot.weights) + (plane.matrix * matrix_columns + column) * depth
                 self._multiply_block(codes, args.pitch, rows, block, columns, depth, args.slice_depth, sums)
                 tile = Tile(plane.out_row + row, rows, plane.out_column + column, columns)
@@ -186,57 +190,13 @@ class Gemm(IsaKernel):
         self, codes: Pointer, pitch: Value, rows: Value, block: Pointer, columns: Value, depth: Value,
         slice_depth: Value, sums: Pointer,
     ) -> None:  # fmt: skip
-        channels = self.dot.channels
+        channels, width = self.dot.channels, block_channels(self.dot)
         for channel in loop(0, columns, channels):
             for k in loop(0, jit.maximum(depth, 1), slice_depth):
                 sliced_codes = codes + k * self.dot.activations.size
                 panel, length = block + (channel * depth + k * channels), jit.minimum(slice_depth, depth - k)
-                self._multiply_panel(sliced_codes, pitch, rows, panel, length, sums + channel, (k > 0) | self.corrected)
-
-    def _multiply_panel(
-        self, codes: Pointer, pitch: Value, rows: Value, panel: Pointer, depth: Value, sums: Pointer, adds: Value
-    ) -> None:
-        """Set `sums` to the product, or add it to them."""
-        dot, width = self.dot, block_channels(self.dot)
-        # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
-        next_panel, fetched = (panel + depth * dot.channels).view(U8), Var(0)
-        passes = jit.maximum(rows // dot.rows, 1)
-        fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
-
-        for first, height in strips(0, rows, _tile_heights(dot.rows)):
-            # A stack that the tile does not fill repeats its last row, into rows of `sums` that nobody reads.
-            stacks = [range(top, top + dot.stacked_rows) for top in range(0, height, dot.stacked_rows)]
-            inputs = [[(codes + (first + min(row, height - 1)) * pitch).opaque() for row in stack] for stack in stacks]
-            outputs = [
-                [
-                    [sums + ((first + row) * width + vector * dot.lanes) for row in stack]
-                    for vector in range(dot.vectors)
-                ]
-                for stack in stacks
-            ]
-            accumulators = [[Var(dot.zero()) for _ in row] for row in outputs]
-            tile = list(zip(itertools.chain(*accumulators), itertools.chain(*outputs), strict=True))
-            with when(adds):
-                for accumulator, out in tile:
-                    accumulator.set(dot.stack([at.load(dot.lanes) for at in out]))
-
-            for k in loop(0, depth, dot.depth):
-                if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
-                    (next_panel + fetched).prefetch()
-                    fetched += fetch_bytes
-                groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
-                weights = [
-                    dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])
-                    for vector in range(dot.vectors)
-                ]
-                for stack, row_accumulators in zip(inputs, accumulators, strict=True):
-                    activations = dot.load_activations([row.view(dot.activations) + k for row in stack])
-                    for accumulator, weight in zip(row_accumulators, weights, strict=True):
-                        accumulator.set(dot.multiply_add(accumulator, activations, weight))
-
-            for accumulator, out in tile:
-                for at, vector_sums in zip(out, dot.unstack(accumulator), strict=True):
-                    at.store(vector_sums)
+                adds = (k > 0) | self.corrected
+                multiply_panel(self.dot, sliced_codes, pitch, rows, panel, length, sums + channel, width, adds)
 
     def _sum_rows(self, codes: Pointer, pitch: Value, rows: Value, depth: Value, out: Pointer) -> None:
         for row in loop(0, rows):
@@ -245,11 +205,6 @@ class Gemm(IsaKernel):
                 totals[lanes] += (codes + (row * pitch + k)).view(self.dot.activations).load(lanes).to(I32)
             vector, scalar = totals.values()
             out[row] = jit.fold(vector.get(), operator.add) + scalar
-
-
-def _tile_heights(rows: int) -> list[int]:
-    """The full tile, then powers of two for what is left over."""
-    return [rows, *(1 << power for power in reversed(range((rows - 1).bit_length())))]
 
 
 class Operand(NamedTuple):
@@ -271,7 +226,7 @@ def gemm_step(
     weights = operand.weights
     dot, depth, width = weights.dot, weights.padded_depth, block_channels(weights.dot)
     row_bytes = depth * dot.activations.size
-    corrected = weights.entries is not None
+    corrected = weights.corrections is not None
     flip = activation_shift(dot, activations.dtype) != 0
     pitch = activations.row_bytes
     in_place = pitch is not None and not flip and depth == weights.depth
@@ -279,7 +234,7 @@ def gemm_step(
         pitch = round_up(row_bytes, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
 
     rows = int((planes[:, 3] - planes[:, 2]).max())
-    block_rows = _block_rows(rows, row_bytes * (3 if corrected else 1), len(planes), weights, threads)
+    block_rows = _block_rows(rows, row_bytes * (2 if corrected else 1), len(planes), weights, threads)
     row_blocks, blocks = ceil_div(rows, block_rows), ceil_div(weights.columns, width)
     block_cycles = block_rows * (row_bytes + 16) * width / 32
     task_blocks = min(blocks, task_size(len(planes) * row_blocks * blocks, block_cycles, threads))
@@ -309,8 +264,9 @@ def gemm_step(
         slice_depth=_slice_depth(dot, depth),
         columns=weights.columns,
         weights=weights.panels,
-        starts=Ref() if weights.starts is None else Ref.to(weights.starts),
-        entries=Ref() if weights.entries is None else Ref.to(weights.entries),
+        corrected_channels=Ref.to(weights.corrections.channels) if weights.corrections else _ZERO,
+        groups=Ref.to(weights.corrections.groups) if weights.corrections else _ZERO,
+        multipliers=_MULTIPLIERS,
         block_rows=block_rows,
         row_blocks=row_blocks,
         task_columns=ceil_div(blocks, column_tasks) * width,
@@ -334,4 +290,4 @@ def _block_rows(rows: int, row_bytes: int, planes: int, weights: PackedWeights, 
     # the same weights. Share whichever is smaller.
     if planes < threads and rows * 4 >= weights.columns:
         blocks = round_up(blocks, threads)
-    return min(rows, round_up(ceil_div(rows, blocks), _ROW_MULTIPLE))
+    return min(rows, round_up(ceil_div(rows, blocks), 32 if weights.corrections else _ROW_MULTIPLE))

@@ -16,6 +16,7 @@ from exact8.runtime import Program, Ref, Step, aligned_empty, read
 
 from . import corrections
 from .base import IsaKernel, task_size
+from .corrections import Corrections
 from .view import View
 
 _SAMPLE_WEIGHTS = 1 << 15
@@ -23,6 +24,8 @@ _SAMPLE_WEIGHTS = 1 << 15
 _READ_COST = 1.5
 # Corrections may add this much to the weights' bytes. Runs of few rows are bound by reading both.
 _MAX_OVERHEAD = 0.27
+# A matrix with less depth than this is small anyway, and gets the allowance of one that has it.
+_SHALLOW = 128
 
 
 def block_channels(dot: Dot) -> int:
@@ -44,13 +47,12 @@ class PackedWeights:
     """[2][matrix][N], int32: each column's sum, and the sum of its negative weights.
 
     Empty for float32, and for weights that are packed during a run."""
-    starts: Array | None = None
-    """[matrix][block] and one more: where each block's corrections start. None if there are none."""
-    entries: Array | None = None
+    corrections: Corrections | None = None
 
     def __str__(self) -> str:
-        count = 0 if self.entries is None else len(self.entries)
-        return f"{self.dot}" + (f" with {count} corrections" if count else "")
+        return f"{self.dot}" + (
+            f" with {len(self.corrections.groups)} groups of corrections" if self.corrections else ""
+        )
 
     @property
     def padded_depth(self) -> int:
@@ -59,7 +61,7 @@ class PackedWeights:
     @property
     def nbytes(self) -> int:
         panels = panel_bytes(self.dot, (self.matrices, self.depth, self.columns))
-        return panels + sum(part.nbytes for part in (self.sums, self.starts, self.entries) if part is not None)
+        return panels + self.sums.nbytes + (self.corrections.nbytes if self.corrections else 0)
 
 
 def panel_bytes(dot: Dot, shape: Shape) -> int:
@@ -95,10 +97,10 @@ def _fastest_first(isa: Isa, weights: Array, rows: int) -> list[Dot]:
     def time(dot: Dot) -> float:
         vectors = round_up(depth, dot.depth) * round_up(columns, dot.channels) / 32
         dense = vectors * max(rows * dot.cost, _READ_COST)
-        entries = corrections.count_offenders(dot, sample) * columns / count if dot.sums_in_int16 else 0
-        if entries * corrections.ENTRY_BYTES > _MAX_OVERHEAD * depth * columns:
+        groups = corrections.estimate_groups(dot, sample) if dot.sums_in_int16 else 0
+        if corrections.size(groups) > _MAX_OVERHEAD * max(depth, _SHALLOW):
             return np.inf
-        return dense + corrections.cost(isa, entries, rows, depth, columns) if entries else dense
+        return dense + corrections.cost(isa, groups, rows, depth, columns) if groups else dense
 
     return sorted(isa.dots, key=time)
 
@@ -115,20 +117,9 @@ def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
     if not dot.sums_in_int16:
         return PackedWeights(dot, matrices, depth, columns, packed, sums)
 
-    capacity = int(_MAX_OVERHEAD * weights.size / corrections.ENTRY_BYTES)
-    if not corrections.can_correct(isa, padded_depth):
-        capacity = 0
-    block_panels = block_channels(dot) // dot.channels
-    starts = np.empty(matrices * ceil_div(panels, block_panels) + 1, np.int64)
-    entries = np.empty((capacity, corrections.ENTRY_BYTES), np.uint8)
-    jit.function(corrections.Trim(isa, dot))(
-        packed.offset, matrices, panels, block_panels, padded_depth,
-        starts.ctypes.data, entries.ctypes.data, capacity,
-    )  # fmt: skip
-    if starts[-1] > capacity:
-        return None
-    listed = (starts, entries[: starts[-1]].copy()) if starts[-1] else (None, None)
-    return PackedWeights(dot, matrices, depth, columns, packed, sums, *listed)
+    shape, budget = (matrices, padded_depth, panels * dot.channels), _MAX_OVERHEAD * max(depth, _SHALLOW)
+    found = corrections.trim(isa, dot, packed.offset, shape, block_channels(dot), int(budget * matrices * columns))
+    return found and PackedWeights(dot, matrices, depth, columns, packed, sums, found if len(found.groups) else None)
 
 
 class _PackArguments(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from exact8.isa import Isa, current_isa
 from exact8.kernels import stages
-from exact8.kernels.convolution import ConvolutionWeights
+from exact8.kernels.convolution import ConvolutionWeights, pack_convolution
 from exact8.kernels.elementwise import output_stage
 from exact8.kernels.formula import Term
 from exact8.kernels.window import Pair, Window
@@ -23,7 +23,7 @@ from exact8.runtime import Ref, Step
 
 from . import checks
 from .checks import BYTES, INT32, TensorInfo, TensorLike
-from .layer import Job, Layer, Verdict, argument_view, row_count, verdict
+from .layer import Job, Layer, Verdict, argument_view, verdict
 from .options import OutputOptions, check_bias, check_headroom
 
 MAX_GEOMETRY = 1 << 24
@@ -93,8 +93,8 @@ class Conv2D(OutputOptions):
             isa,
             {"x": problem.x.dtype} | ({"summand": problem.summand.codes.dtype} if problem.summand else {}),
             lambda x, summand=None: plan(isa, options._check(x, weight_info, problem.bias, summand), packed),
-            description=f"Conv2D by {packed.packed}",
-            weight_bytes=packed.packed.nbytes,
+            description=f"Conv2D by {packed}",
+            weight_bytes=packed.nbytes,
         )
 
     def _check(
@@ -186,8 +186,9 @@ def _pair(name: str, value: Any, low: int) -> Pair:
 
 
 def pack(isa: Isa, problem: Problem, weights: Array, *, reused: bool) -> ConvolutionWeights:
-    rows = row_count(problem.result.shape) if reused else None
-    return ConvolutionWeights.pack(isa, weights, problem.weights.zero_point, problem.groups, problem.x.dtype, rows)
+    pixels = problem.result.shape[:-1] if reused else None
+    zero_point = problem.weights.zero_point
+    return pack_convolution(isa, weights, zero_point, problem.groups, problem.window, problem.x.dtype, pixels)
 
 
 def plan(isa: Isa, problem: Problem, weights: ConvolutionWeights) -> Job:
