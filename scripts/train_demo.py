@@ -4,6 +4,7 @@ pip install -e ".[train]"
 python scripts/train_demo.py
 """
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional
+from train_demo_onnx import quantized_model
 
 from exact8.demo.float_network import float_network
 from exact8.demo.model import PIXEL_SCALE, evaluate
@@ -65,7 +67,8 @@ def train(images, labels):
 
 
 def export(network, images):
-    """The parameters in the demo's layout, with each tensor's maximum over `images`."""
+    """The parameters in the demo's layout, and each tensor's maximum over `images`."""
+    network = network.half().float()  # As it is stored.
     parameters = {}
     for name, layer in network.named_children():
         weights = layer.weight.detach().numpy()
@@ -73,12 +76,18 @@ def export(network, images):
         parameters[f"{name}.bias"] = layer.bias.detach().numpy()
     tensors = evaluate(float_network(parameters), images)
     np.testing.assert_allclose(tensors["logits"], network(torch.from_numpy(images)).detach().numpy(), atol=1e-4)
-    return parameters | {f"{name}.max": tensor.max() for name, tensor in tensors.items()}
+    return parameters, {name: tensor.max() for name, tensor in tensors.items()}
 
 
-def save(name, arrays):
+def archive(arrays):
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def save(name, data):
     partial = DESTINATION / f"partial-{name}"
-    np.savez_compressed(partial, **arrays)
+    partial.write_bytes(data)
     partial.replace(DESTINATION / name)
     print(f"Wrote {name}, {(DESTINATION / name).stat().st_size:,} bytes")
 
@@ -90,8 +99,11 @@ def main():
     pixels, labels = digits.images[..., None].astype(np.uint8), digits.target
     images = pixels[:TRAINING_DIGITS] * np.float32(PIXEL_SCALE)
     network = train(torch.from_numpy(images), torch.from_numpy(labels[:TRAINING_DIGITS]))
-    save("network.npz", export(network, images))
-    save("digits.npz", {"images": pixels[TRAINING_DIGITS:], "labels": labels[TRAINING_DIGITS:].astype(np.uint8)})
+    parameters, maxima = export(network, images)
+    save("network.onnx", quantized_model(parameters, maxima).SerializeToString())
+    save("float_weights.npz", archive({name: array.astype(np.float16) for name, array in parameters.items()}))
+    held_out = {"images": pixels[TRAINING_DIGITS:], "labels": labels[TRAINING_DIGITS:].astype(np.uint8)}
+    save("digits.npz", archive(held_out))
 
 
 if __name__ == "__main__":

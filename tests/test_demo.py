@@ -1,4 +1,4 @@
-"""The demo's network, and the command line as a user runs it."""
+"""The demo's network, and its command as a user runs it."""
 
 import os
 import re
@@ -7,15 +7,19 @@ import sys
 from importlib import resources
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import exact8
 from exact8.demo.float_network import float_network, quantize_rows
-from exact8.demo.int8_network import int8_network
+from exact8.demo.int8_network import model_bytes, part
 from exact8.demo.model import NODES, PIXEL_SCALE, evaluate, load_digits, load_parameters
 
 PARAMETERS = load_parameters()
 IMAGES, LABELS = load_digits()
+MODEL = onnx.load_model_from_string(model_bytes())
+CONSTANTS = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in MODEL.graph.initializer}
 
 
 def python(*arguments, **environment):
@@ -27,7 +31,7 @@ def python(*arguments, **environment):
 
 
 def run_int8(images):
-    return evaluate(int8_network(PARAMETERS, len(images)), images)
+    return dict(zip(NODES, part(["image"], NODES).run(None, {"image": images}), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +53,7 @@ def test_both_networks_read_the_digits(codes, reals):
 
 @pytest.mark.parametrize("name", NODES)
 def test_each_tensor_follows_its_float32_twin(name, codes, reals):
-    ours = codes[name] * (PARAMETERS[f"{name}.max"] / 255) if codes[name].dtype == np.uint8 else codes[name]
+    ours = codes[name] * CONSTANTS[f"{name}.scale"] if codes[name].dtype == np.uint8 else codes[name]
     assert reals[name].dtype == np.float32
     assert np.linalg.norm(ours - reals[name]) < 0.03 * np.linalg.norm(reals[name])
 
@@ -57,11 +61,30 @@ def test_each_tensor_follows_its_float32_twin(name, codes, reals):
 @pytest.mark.parametrize("isa", exact8.available_isas())
 def test_logits_depend_on_neither_back_end_nor_batch(isa, codes, monkeypatch):
     monkeypatch.setenv("EXACT8_ISA", isa)
-    np.testing.assert_array_equal(run_int8(IMAGES[:7])["logits"], codes["logits"][:7])
+    (logits,) = exact8.InferenceSession(MODEL).run(None, {"image": IMAGES[:7]})
+    np.testing.assert_array_equal(logits, codes["logits"][:7])
+
+
+def test_file_is_standard_onnx(codes):
+    onnx.checker.check_model(MODEL, full_check=True)
+    assert {node.domain for node in MODEL.graph.node} == {""}
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (theirs,) = onnxruntime.InferenceSession(model_bytes(), options).run(None, {"image": IMAGES})
+    # It sums in float32, so a value near a tie may round to the next code.
+    assert np.linalg.norm(codes["logits"] - theirs) < 0.002 * np.linalg.norm(theirs)
+
+
+def test_every_product_is_in_integers():
+    steps = exact8.InferenceSession(MODEL).explain({"image": IMAGES[:7]})
+    kinds = {name: step.kind for step in steps for name in step.nodes}
+    products = [node.name for node in MODEL.graph.node if node.op_type in ("Conv", "Gemm", "Mul")]
+    assert [kinds[name] for name in products] == ["int8"] * len(NODES)
 
 
 def test_numpy_rival_does_the_work_of_symmetric_quantization(reals):
-    for ours, theirs in zip(*(f(reals["embedding"]) for f in (exact8.quantize_symmetric, quantize_rows)), strict=True):
+    results = part(["embedding"], ["row_codes", "row_scales"]).run(None, {"embedding": reals["embedding"]})
+    for ours, theirs in zip(results, quantize_rows(reals["embedding"]), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
@@ -78,7 +101,7 @@ def test_demo_reports_what_it_computes(codes, reals, tmp_path):
         correct = np.sum(tensors["logits"].argmax(axis=1) == LABELS)
         assert re.search(rf"{name} accuracy +{correct / len(LABELS):.1%} \({correct}\)", result.stdout)
     assert re.search(rf"back end +{exact8.available_isas()[0]}", result.stdout)
-    for operator in [*(node.operator for node in NODES.values()), "symmetric quantization"]:
+    for operator in [*(node.operator for node in NODES.values()), "symmetric quantization", "whole network"]:
         assert re.search(rf"{re.escape(operator)} +[\d.]+ +[\d.]+ +[\d.]+x", result.stdout)
 
 

@@ -9,10 +9,16 @@ import typer
 
 from exact8 import __version__
 
+from .bench import bench
 from .demo import demo
+from .explain import explain
+from .info import info
+from .output import error_lines
+from .run import run
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(demo)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (run, bench, explain, info, demo):
+    app.command()(_command)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -31,13 +37,8 @@ def _options(
 
 
 def main() -> None:
-    """Run the command. Bad input ends it with one line on standard error and the status 1."""
+    """Run the command. Bad input ends it with a message on standard error and the status 1."""
     try:
         app(prog_name="exact8")
-    except (OSError, TypeError, ValueError) as error:
-        sys.exit(f"exact8: error: {_printable(str(error))}")
-
-
-def _printable(text: str) -> str:
-    """A message may quote the user's text, which must not break the line or drive the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    except (OSError, TypeError, ValueError, MemoryError) as error:
+        sys.exit(f"exact8: error: {error_lines(error)}")

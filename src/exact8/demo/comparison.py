@@ -7,22 +7,22 @@ import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from exact8 import QuantizeSymmetric
+from exact8.session import InferenceSession
 
 from .float_network import float_network, quantize_rows
-from .int8_network import int8_network
+from .int8_network import model_bytes, part
 from .model import NODES, PIXEL_SCALE, evaluate, load_digits, load_parameters
 
 _ROUNDS = 5
 _CALLS_IN_A_ROUND = 3
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(NamedTuple):
     operator: str
     int8_seconds: float
     float_seconds: float
@@ -39,22 +39,24 @@ class Comparison:
 
 def compare() -> Comparison:
     parameters, (images, labels) = load_parameters(), load_digits()
-    ours, theirs = int8_network(parameters, len(images)), float_network(parameters)
+    session, rival = InferenceSession(model_bytes(), threads=1), float_network(parameters)
+    (logits,) = session.run(None, {"image": images})
     with threadpool_limits(1):
-        codes, reals = evaluate(ours, images), evaluate(theirs, images * np.float32(PIXEL_SCALE))
-        timings = [
-            _race(
-                node.operator,
-                partial(ours[name], *(codes[source] for source in node.inputs)),
-                partial(theirs[name], *(reals[source] for source in node.inputs)),
-            )
-            for name, node in NODES.items()
-        ]
+        pixels = images * np.float32(PIXEL_SCALE)
+        codes, reals = {"image": images}, evaluate(rival, pixels)
+        timings = []
+        for name, node in NODES.items():
+            ours = partial(part(node.inputs, [name]).run, None, {source: codes[source] for source in node.inputs})
+            (codes[name],) = ours()
+            theirs = partial(rival[name], *(reals[source] for source in node.inputs))
+            timings.append(_race(node.operator, ours, theirs))
         rows = codes["embedding"]
-        symmetric = partial(QuantizeSymmetric().configure(rows).run, rows, threads=1)
-        timings.append(_race("  its symmetric quantization", symmetric, partial(quantize_rows, rows)))
+        ours = partial(part(["embedding"], ["row_codes", "row_scales"]).run, None, {"embedding": rows})
+        timings.append(_race("  its symmetric quantization", ours, partial(quantize_rows, rows)))
+        ours = partial(session.run, None, {"image": images})
+        timings.append(_race("the whole network", ours, partial(evaluate, rival, pixels)))
 
-    int8_answers, float_answers = codes["logits"].argmax(axis=1), reals["logits"].argmax(axis=1)
+    int8_answers, float_answers = logits.argmax(axis=1), reals["logits"].argmax(axis=1)
     return Comparison(
         digits=len(labels),
         int8_correct=int(np.sum(int8_answers == labels)),

@@ -14,6 +14,8 @@ Tensors: TypeAlias = Mapping[str, Array]
 Network: TypeAlias = Mapping[str, Callable[..., Array]]
 """A function for each node."""
 
+DATA = resources.files("exact8.demo") / "data"
+
 PIXEL_SCALE = 1 / 16
 """A pixel counts the inked dots in a block of 4 x 4."""
 
@@ -45,8 +47,8 @@ def evaluate(network: Network, image: Array) -> Tensors:
 
 
 def load_parameters() -> Tensors:
-    """Float32 `NODE.weights` (HWIO or [K, N]) and `NODE.bias`, and `NODE.max` over the training digits."""
-    return _load("network.npz")
+    """Float32 `NODE.weights` (HWIO or [K, N]) and `NODE.bias`. They are stored as float16."""
+    return {name: array.astype(np.float32) for name, array in _load("float_weights.npz").items()}
 
 
 def load_digits() -> tuple[Array, Array]:
@@ -56,5 +58,5 @@ def load_digits() -> tuple[Array, Array]:
 
 
 def _load(name: str) -> Tensors:
-    with (resources.files("exact8.demo") / "data" / name).open("rb") as file, np.load(file) as archive:
+    with (DATA / name).open("rb") as file, np.load(file) as archive:
         return dict(archive)

@@ -1,0 +1,58 @@
+"""`exact8 explain`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from exact8.session import InferenceSession
+
+from .models import model_path
+from .options import Inputs, Json, Model, Seed, Sizes, Threads
+from .output import print_fields, print_json, print_table, shapes_line, shapes_of
+from .samples import given_or_generated
+
+
+def explain(
+    model: Model,
+    inputs: Inputs = None,
+    sizes: Sizes = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Show each step of a run: its nodes, kernel, kind and time, and why it is not in int8."""
+    session = InferenceSession(model_path(model), threads=threads)
+    feeds = given_or_generated(session, inputs, sizes, seed)
+    steps = session.explain(feeds)
+    total = sum(step.seconds for step in steps)
+    shares = [step.seconds / total if total else 0.0 for step in steps]
+    kinds: dict[str, float] = defaultdict(float)
+    for step, share in zip(steps, shares, strict=True):
+        kinds[step.kind] += share
+    if as_json:
+        listed = [asdict(step) | {"share": share} for step, share in zip(steps, shares, strict=True)]
+        print_json({"model": model, "inputs": shapes_of(feeds), "seconds": total, "kinds": kinds, "steps": listed})
+        return
+
+    notes = list(dict.fromkeys(step.note for step in steps if step.note))
+    marks = {note: f" ({number})" for number, note in enumerate(notes, 1)}
+    rows = [
+        [number, step.kernel, step.kind + marks.get(step.note, ""), f"{share:.1%}", _brief(step.nodes)]
+        for number, (step, share) in enumerate(zip(steps, shares, strict=True), 1)
+    ]
+    print_table(["Step", "Kernel", "Kind", "Time", "Nodes"], rows, numbers=["Step", "Time"])
+    summary = {"inputs": shapes_line(feeds), "time": f"{total * 1e3:.3f} ms in {len(steps)} steps"}
+    summary |= {kind: f"{share:.1%}" for kind, share in kinds.items()}
+    print_fields(summary | {mark.strip(): note for note, mark in marks.items()})
+
+
+def _brief(names: Sequence[str]) -> str:
+    """Exporters name nodes like paths. A folder is shown only where it changes."""
+    shown, previous = [], None
+    for name in names:
+        folder, _, leaf = name.rpartition("/")
+        shown.append(leaf if folder == previous else name)
+        previous = folder
+    return ", ".join(shown)

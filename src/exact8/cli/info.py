@@ -1,0 +1,66 @@
+"""`exact8 info`."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from exact8 import __version__
+from exact8.isa import available_isas, current_isa
+from exact8.jit import cache
+from exact8.runtime import resolve_threads
+from exact8.session import InferenceSession
+
+from .models import model_path
+from .options import MODEL_HELP, Json, Threads
+from .output import print_fields, print_json, print_table
+
+
+def info(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Show the version, CPU, back ends, threads and kernel cache, and a model's inputs and outputs."""
+    fields = {
+        "version": __version__,
+        "python": platform.python_version(),
+        "cpu": cpu_name(),
+        "isa": current_isa().name,
+        "isas": list(available_isas()),
+        "threads": resolve_threads(threads),
+        "cache": str(cache.folder()),
+    }
+    ports = {}
+    if model is not None:
+        session = InferenceSession(model_path(model), threads=threads)
+        fields["model"] = model
+        ports = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
+    if as_json:
+        print_json(fields | {role: list(map(asdict, each)) for role, each in ports.items()})
+        return
+    print_fields(fields | {"isas": ", ".join(available_isas())})
+    if ports:
+        rows = [
+            [role.removesuffix("s"), port.name, port.type, f"[{', '.join(map(_size, port.shape))}]"]
+            for role, each in ports.items()
+            for port in each
+        ]
+        print_table(["", "Name", "Type", "Shape"], rows)
+
+
+def _size(size: int | str | None) -> str:
+    return "?" if size is None else str(size)
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(errors="replace").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

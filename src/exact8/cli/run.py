@@ -1,0 +1,84 @@
+"""`exact8 run`."""
+
+from __future__ import annotations
+
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from exact8.graph.model import quoted
+from exact8.numerics import Array
+from exact8.session import InferenceSession
+
+from .inputs import load_inputs
+from .models import model_path
+from .options import Inputs, Json, Model, Threads
+from .output import print_fields, print_json, print_table
+
+_SHOWN_VALUES = 6
+
+
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model on arrays from files, and summarise or save its outputs."""
+    if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
+        raise ValueError(f"--output {quoted(str(output))} must name an .npz file in a folder that exists")
+    session = InferenceSession(model_path(model), threads=threads)
+    names = [port.name for port in session.get_outputs()]
+    arrays = dict(zip(names, session.run(None, load_inputs(session, inputs)), strict=True))
+    if output:
+        _save(output, arrays)
+    summaries = [_summary(name, array) for name, array in arrays.items()]
+    if as_json:
+        print_json({"model": model, "outputs": summaries, "file": output and str(output)})
+        return
+    rows = [
+        [*(summary[key] for key in ("name", "dtype", "shape", "min", "max", "mean")), _first_values(summary)]
+        for summary in summaries
+    ]
+    print_table(["Output", "Type", "Shape", "Min", "Max", "Mean", "Values"], rows, numbers=["Min", "Max", "Mean"])
+    if output:
+        print_fields({"Wrote": output})
+
+
+def _summary(name: str, array: Array) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        return {
+            "name": name,
+            "dtype": array.dtype.name,
+            "shape": list(array.shape),
+            "size": array.size,
+            "min": array.min().item() if array.size else None,
+            "max": array.max().item() if array.size else None,
+            "mean": float(array.mean(dtype=np.float64)) if array.size else None,
+            "first": array.flat[:_SHOWN_VALUES].tolist(),
+        }
+
+
+def _first_values(summary: Mapping[str, Any]) -> str:
+    shown = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in summary["first"]]
+    return " ".join(shown + ["..."] * (summary["size"] > len(shown)))
+
+
+def _save(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Not `np.savez`, which takes an output named "file" for its own argument."""
+    for name in arrays:
+        if not name.isprintable() or ".." in name.replace("\\", "/").split("/"):
+            raise ValueError(f"the output {quoted(name)} has a name that is not safe in an .npz file")
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".exact8-") as folder:
+        draft = Path(folder, path.name)
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+        draft.replace(path)

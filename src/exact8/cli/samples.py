@@ -1,0 +1,94 @@
+"""Generates seeded inputs for the commands that only measure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from exact8.graph.model import quoted
+from exact8.graph.trace import check_size
+from exact8.numerics import Array, DType, Shape
+from exact8.onnx.feeds import listed
+from exact8.onnx.types import DTYPES, type_name
+from exact8.session import InferenceSession, NodeArg
+
+from .inputs import load_inputs
+
+_DTYPES = {type_name(dtype): dtype for dtype in DTYPES.values()}
+_SIZE = re.compile(r"(.+)=(\d{1,18}(?:,\d{1,18})*)", re.DOTALL)
+_LENGTH, _CHANNELS, _SIDE = 128, 3, 224
+_TOKENS = 100
+"""Ids below this are in any vocabulary."""
+
+
+def given_or_generated(
+    session: InferenceSession, arguments: Sequence[str] | None, sizes: Sequence[str] | None, seed: int
+) -> dict[str, Array]:
+    """The inputs in the named files, and generated ones for the rest, whose named axes agree with them."""
+    feeds, ports = load_inputs(session, arguments), session.get_inputs()
+    missing = [port for port in ports if port.name not in feeds]
+    axes, shapes = _parse_sizes(sizes or (), missing)
+    shapes |= {name: array.shape for name, array in feeds.items()}
+    for port in ports:
+        for axis, size in zip(port.shape, shapes.get(port.name, ()), strict=False):
+            if isinstance(axis, str):
+                axes.setdefault(axis, size)
+    random = np.random.default_rng(seed)
+    for port in missing:
+        dtype, shape = _DTYPES[port.type], shapes.get(port.name) or _shape(port, axes)
+        try:
+            check_size(dtype, shape)
+        except ValueError as error:
+            raise ValueError(f"input {quoted(port.name)}: {error}") from None
+        feeds[port.name] = np.asarray(_values(port.name.lower(), dtype, shape, random), dtype, order="C")
+    return feeds
+
+
+def _parse_sizes(sizes: Sequence[str], ports: Sequence[NodeArg]) -> tuple[dict[str, int], dict[str, Shape]]:
+    inputs = [port.name for port in ports]
+    named_axes = dict.fromkeys(axis for port in ports for axis in port.shape if isinstance(axis, str))
+    axes, shapes = {}, {}
+    for text in sizes:
+        match = _SIZE.fullmatch(text)
+        name, numbers = (match[1], tuple(map(int, match[2].split(",")))) if match else (None, ())
+        if name in named_axes and len(numbers) == 1:
+            axes[name] = numbers[0]
+        elif name in inputs:
+            shapes[name] = numbers
+        else:
+            raise ValueError(
+                f"--size {quoted(text)} is neither AXIS=N nor INPUT=N,N,...; the inputs to generate are"
+                f" {listed(inputs)}, and their named axes are {listed(named_axes)}"
+            )
+    return axes, shapes
+
+
+def _shape(port: NodeArg, axes: dict[str, int]) -> Shape:
+    """Records the size that it gives to a named axis, for the other inputs that have it."""
+    defaults = [1] + [_LENGTH] * len(port.shape)
+    if len(port.shape) == 4:
+        defaults = [1, _SIDE if port.shape[3] in (1, _CHANNELS) else _CHANNELS, _SIDE, _SIDE]
+    return tuple(
+        size if isinstance(size, int) else default if size is None else axes.setdefault(size, default)
+        for size, default in zip(port.shape, defaults, strict=False)
+    )
+
+
+def _values(name: str, dtype: DType, shape: Shape, random: np.random.Generator) -> Array:
+    if "mask" in name or dtype.kind == "b":
+        return np.ones(shape, dtype)
+    if dtype.kind == "f":
+        return random.standard_normal(shape, np.float32)
+    if dtype.itemsize == 1:
+        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape)
+    is_token = any(word in name for word in ("ids", "token")) and not any(word in name for word in ("type", "segment"))
+    return random.integers(1, _TOKENS, shape, dtype) if is_token else np.zeros(shape, dtype)
+
+
+def batch_size(session: InferenceSession, feeds: Mapping[str, Array]) -> int:
+    """The first axis of the first input that has several."""
+    return next((len(feeds[port.name]) for port in session.get_inputs() if feeds[port.name].ndim > 1), 1)

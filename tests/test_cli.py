@@ -1,0 +1,234 @@
+"""`run`, `bench`, `explain` and `info`, through the command's own entry point."""
+
+import json
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import exact8
+from exact8.cli import main
+from exact8.cli.samples import given_or_generated
+
+RANDOM = np.random.default_rng(0)
+TABLE, WEIGHTS = RANDOM.integers(0, 256, (100, 8), np.uint8), RANDOM.integers(-60, 60, (8, 3), np.int8)
+IDS, MASK = np.int64([[5, 99, 0], [7, 7, 1]]), np.float32([[1, 1, 0], [1, 2, 3]])
+EXPECTED = ((TABLE[IDS].astype(np.int64) @ WEIGHTS).sum(axis=2) * MASK).astype(np.float32)
+HOSTILE = "[/red]:smile:\x1b[2J\nx"
+
+
+def parse(text):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> main {text}')
+
+
+def make_model():
+    model = parse("""(int64[batch, length] input_ids, float[batch, length] mask) => (float[batch, length] file)
+        <int64[1] last = {2}>
+        { rows = Gather(table, input_ids)  sums = MatMulInteger(rows, weights)  real = Cast<to = 1>(sums)
+          total = ReduceSum<keepdims = 0>(real, last)  file = Mul(total, mask) }""")
+    model.graph.initializer.extend(map(numpy_helper.from_array, (TABLE, WEIGHTS), ("table", "weights")))
+    for node in model.graph.node:
+        node.name = node.op_type
+    return model
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(make_model(), "m.onnx")
+    np.save("ids.npy", IDS)
+    np.save("a=b.npy", MASK)
+    np.savez("both.npz", mask=MASK, input_ids=IDS)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Gives what a command printed, or with `fails` its error."""
+
+    def call(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["exact8", *line.split(" ")])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr().out
+        if fails:
+            assert (printed, stop.value.code[:15]) == ("", "exact8: error: ")
+            return stop.value.code
+        assert stop.value.code == 0
+        return json.loads(printed, parse_constant=pytest.fail) if "--json" in line else printed
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    ["both.npz", "ids.npy a=b.npy", "a=b.npy input_ids=ids.npy", "mask=a=b.npy ids.npy", "mask=both.npz ids.npy"],
+)
+def test_run_writes_the_outputs(command, inputs):
+    before = set(Path().iterdir())
+    assert "[2, 3]" in command(f"run m.onnx {inputs} -o out.npz --threads 2")
+    with np.load("out.npz") as saved:
+        np.testing.assert_array_equal(saved["file"], EXPECTED, strict=True)
+    assert set(Path().iterdir()) - before == {Path("out.npz")}
+
+
+def test_run_summarises(command):
+    (summary,) = command("run m.onnx both.npz --json")["outputs"]
+    assert (summary["min"], summary["max"]) == (EXPECTED.min(), EXPECTED.max())
+    assert summary["mean"] == pytest.approx(EXPECTED.mean())
+    assert summary["first"] == EXPECTED.ravel().tolist()
+
+
+@pytest.mark.parametrize("mask", [np.full((2, 3), np.nan), np.full((2, 3), np.inf), np.ones((0, 3))])
+def test_json_has_only_finite_numbers(command, mask):
+    np.savez("odd.npz", input_ids=IDS[: len(mask)], mask=mask.astype(np.float32))
+    assert command("run m.onnx odd.npz --json")["outputs"][0]["mean"] is None
+    engines = command("bench m.onnx odd.npz --seconds 0 --threads 1 --json")["engines"]
+    assert engines["ONNX Runtime, exact"]["differences"][0]["max_abs"] == 0
+
+
+def test_pickles_are_never_loaded(command):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (Path("unpickled"),)
+
+    np.save("trap.npy", np.array([Trap()]))
+    np.savez("trap.npz", mask=np.array([Trap()]))
+    for file in ("trap.npy", "trap.npz"):
+        assert f"'{file}' cannot be read" in command(f"run m.onnx {file}", fails=True)
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run none.onnx", "none.onnx"),
+        ("info ids.npy", "not an ONNX model"),
+        ("run m.onnx ids.npy", "lacks 'mask'"),
+        ("run m.onnx a=b.npy ids.npy", "must have dtype int64"),
+        ("run m.onnx both.npz ids.npy", "more arrays than inputs"),
+        ("run m.onnx both.npz mask=a=b.npy", "'mask' is given twice"),
+        ("run m.onnx masks=ids.npy", "neither a file nor an input"),
+        ("run m.onnx m.onnx", "not an .npy or .npz file"),
+        ("run m.onnx cut.npz", "'cut.npz' cannot be read"),
+        ("run m.onnx both.npz -o m.onnx", "must name an .npz file"),
+        ("run m.onnx both.npz -o none/out.npz", "folder that exists"),
+        ("run m.onnx both.npz --threads 0", "threads"),
+        ("bench m.onnx --seconds nan", "--seconds"),
+        ("bench m.onnx --size height=3", "named axes are 'batch', 'length'"),
+        ("bench m.onnx --size batch=-1", "neither AXIS=N"),
+        ("explain m.onnx --size batch=99999999999999", "too large"),
+        ("info hf://owner/repo", "hf://OWNER/REPO/FILE"),
+        ("info hf://owner/repo/../m.onnx", "hf://OWNER/REPO/FILE"),
+        (f"info {HOSTILE}", r"\x1b[2J\nx"),
+    ],
+)
+def test_bad_input_is_one_line(command, line, message):
+    Path("cut.npz").write_bytes(Path("both.npz").read_bytes()[:200])
+    error = command(line, fails=True)
+    assert message in error
+    assert error.isprintable()
+
+
+def test_unsupported_operators_get_a_line_each(command):
+    onnx.save(parse("(float x) => (float z) { y = Foo(x)  z = Bar(y) }"), "odd.onnx")
+    _, bar, foo = command("info odd.onnx", fails=True).split("\n")
+    assert "'Bar'" in bar
+    assert "'Foo'" in foo
+
+
+@pytest.mark.parametrize("line", ["run m.onnx both.npz", "bench m.onnx --seconds 0", "explain m.onnx", "info m.onnx"])
+def test_text_from_a_model_stays_text(command, line):
+    model = make_model()
+    model.graph.output[0].name = model.graph.node[-1].output[0] = model.graph.node[-1].name = HOSTILE
+    onnx.save(model, "m.onnx")
+    printed = command(f"{line} --threads 1")
+    assert r"[/red]:smile:\x1b[2J\nx" in printed
+    assert "\x1b" not in printed
+
+
+def test_bench_beside_onnx_runtime(command):
+    report = command("bench m.onnx --size batch=4 --seconds 0 --threads 1 --json")
+    assert report["inputs"] == {"input_ids": [4, 128], "mask": [4, 128]}
+    assert list(report["engines"]) == ["exact8", "ONNX Runtime, default", "ONNX Runtime, exact"]
+    for engine in report["engines"].values():
+        assert 0 < engine["best_ms"] <= engine["median_ms"] <= engine["p90_ms"]
+        assert 0 < engine["items_per_second"] <= 4000 / engine["best_ms"]
+    assert report["engines"]["ONNX Runtime, exact"]["differences"] == [{"output": "file", "max_abs": 0, "relative": 0}]
+
+
+def test_bench_without_onnx_runtime(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "it is not installed" in command("bench m.onnx --seconds 0")
+    report = command("bench m.onnx --seconds 0 --alone --json")
+    assert (list(report["engines"]), report["skipped"]) == (["exact8"], {})
+
+
+def test_generated_inputs_are_valid_and_seeded():
+    session = exact8.InferenceSession(
+        parse("""(int64[b, n] input_ids, int64[b, n] attention_mask, int64[b, n] token_type_ids,
+                  int32[b, n] position_ids, float[b, c, h, w] pixels, uint8[?, ?] codes) => (float[] y)
+                 { y = Relu(pixels) }""")
+    )
+    first, again, other = (given_or_generated(session, ["ids.npy"], ["h=5", "codes=7,9"], seed) for seed in (1, 1, 2))
+    assert first["attention_mask"].tolist() == [[1, 1, 1]] * 2
+    assert first["token_type_ids"].tolist() == [[0, 0, 0]] * 2
+    assert first["position_ids"].tolist() == [[0, 1, 2]] * 2
+    assert (first["pixels"].shape, first["codes"].shape) == ((2, 3, 5, 224), (7, 9))
+    assert np.array_equal(first["pixels"], again["pixels"])
+    assert not np.array_equal(first["pixels"], other["pixels"])
+
+
+def test_explain(command):
+    report = command("explain m.onnx both.npz --json")
+    steps = {name: step for step in report["steps"] for name in step["nodes"]}
+    assert set(steps) == {node.name for node in make_model().graph.node}
+    assert (steps["MatMulInteger"]["kind"], steps["ReduceSum"]["kind"]) == ("int8", "float")
+    assert sum(step["share"] for step in report["steps"]) == pytest.approx(1)
+    assert steps["ReduceSum"]["note"] in command("explain m.onnx")
+
+
+def test_info(command, monkeypatch):
+    monkeypatch.setenv("EXACT8_ISA", "portable")
+    assert exact8.__version__ in command("info")
+    report = command("info m.onnx --threads 3 --json")
+    assert (report["isa"], report["isas"], report["threads"]) == ("portable", list(exact8.available_isas()), 3)
+    assert report["outputs"] == [{"name": "file", "type": "tensor(float)", "shape": ["batch", "length"]}]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Stands in for the Hub's client: serves the folder `remote`, and lists what it was asked for."""
+    asked = []
+
+    def hf_hub_download(repository, file, revision):
+        asked.append((repository, file, revision))
+        path = Path("snapshots/c0ffee", file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(Path("remote", file).read_bytes())
+        return str(path)
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=hf_hub_download))
+    Path("remote/onnx").mkdir(parents=True)
+    onnx.save(make_model(), "remote/onnx/m.onnx", save_as_external_data=True, location="m.data", size_threshold=100)
+    return asked
+
+
+def test_hub_model_comes_with_the_data_of_its_commit(command, hub):
+    (summary,) = command("run hf://owner/repo@v1/onnx/m.onnx both.npz --json")["outputs"]
+    assert summary["first"] == EXPECTED.ravel().tolist()
+    assert hub == [("owner/repo", "onnx/m.onnx", "v1"), ("owner/repo", "onnx/m.data", "c0ffee")]
+
+
+def test_hub_failures(command, hub, monkeypatch):
+    assert "cannot download 'none.onnx' from owner/repo" in command("info hf://owner/repo/none.onnx", fails=True)
+    path = Path("remote/onnx/m.onnx")
+    path.write_bytes(path.read_bytes().replace(b"m.data", b"../key"))
+    assert "outside the model's folder" in command("info hf://owner/repo/onnx/m.onnx", fails=True)
+    assert [file for _, file, _ in hub] == ["none.onnx", "onnx/m.onnx"]
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "`hub` extra" in command("info hf://owner/repo/onnx/m.onnx", fails=True)
