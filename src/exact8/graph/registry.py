@@ -1,9 +1,10 @@
 """The table of operators. An operator is one function, and its signature is its specification.
 
 - Positional parameters are the inputs. A `Tensor` is traced. An `Array` is needed by value while planning,
-  and may also come from the attribute of that name, as in older opsets.
+  and may also come from the attribute of that name, as in older opsets. One that may be `None` is optional.
 - Keyword-only parameters are the attributes, checked against their annotations when a model is loaded.
-  Two are not attributes: `opset`, and `outputs`, the number that the node has.
+  Two are not attributes: `opset`, and `outputs`, the number that the node has. An attribute that is
+  itself called `opset` is spelled `opset_`.
 - A `host` operator runs in NumPy between native calls, on arrays.
 """
 
@@ -57,17 +58,18 @@ class Operator:
         for name, value in node.attributes.items():
             if name in positional and name not in given and self.by_value(list(positional).index(name)):
                 given.add(name)
-            elif name not in self.attributes or name in _NOT_ATTRIBUTES:
+            elif _keyword(name) not in self.attributes:
                 found.append(f"the attribute {quoted(name)} is not supported")
-            elif not _has_type(value, self.attributes[name].annotation):
+            elif not _has_type(value, self.attributes[_keyword(name)].annotation):
                 found.append(f"the attribute {name} has the wrong type")
-        given.update(node.attributes, _NOT_ATTRIBUTES)
+        given.update(map(_keyword, node.attributes), _NOT_ATTRIBUTES)
         required = (p for p in (*positional.values(), *self.attributes.values()) if p.default is p.empty)
-        return found + [f"{p.name} is missing" for p in required if p.name not in given]
+        missing = (p.name for p in required if p.name not in given and not p.annotation.endswith("| None"))
+        return found + [f"{name.rstrip('_')} is missing" for name in missing]
 
     def bind(self, node: Node) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         """A function from the node's inputs, with None for those left out, to its outputs."""
-        keywords = dict(node.attributes)
+        keywords = {_keyword(name): value for name, value in node.attributes.items()}
         keywords.update(
             {k: v for k, v in (("opset", node.opset), ("outputs", len(node.outputs))) if k in self.attributes}
         )
@@ -87,6 +89,10 @@ class Operator:
             return outputs
 
         return call
+
+
+def _keyword(attribute: str) -> str:
+    return f"{attribute}_" if attribute in _NOT_ATTRIBUTES else attribute
 
 
 def _has_type(value: object, annotation: str) -> bool:
