@@ -167,7 +167,8 @@ class _Rounded(Tensor):
     def steps(self) -> Tensor:
         codes = self._output.codes
         assert codes
-        low, high = np.clip(self._output.bounds(codes.scale), *(limit - codes.zero_point for limit in codes.limits))
+        lowest, highest = (limit - codes.zero_point for limit in codes.limits)
+        low, high = (np.clip(bound, lowest, highest) for bound in self._output.bounds(codes.scale))
         return apply("round_half_even", apply("clamp", self._value, low, high))
 
 
