@@ -38,6 +38,10 @@ def main():
     x = nodes(0, 4)
     erf = np.vectorize(math.erf)(x)
     fit("_ERF", x**2, erf / x, x / erf, 5, 5)
+    t = nodes(0, 6.5)
+    tail = np.vectorize(math.erfc)(t / math.sqrt(2))
+    root = tail ** (-1 / 16)
+    fit("_NORMAL_TAIL", t, (root - 1) / t, 8 * tail / root * t * np.maximum(t, 0.3), 7)
     with mpmath.workprec(300):
         print(f"_INVERSE_PI = 0x{int(2**196 / mpmath.pi):X}")
 

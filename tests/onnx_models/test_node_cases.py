@@ -2,6 +2,8 @@
 
 A case runs if all its operators are listed, all its tensors have a listed type, and its opset is one that we read.
 A Dropout that drops elements is random, so its recorded result binds nobody: it must be refused.
+ONNX tests Einsum only in float64, so an operator with no other case runs those.
+`expects_what_is_not_specified` describes the two kinds of case whose expected result comes from ONNX Runtime.
 """
 
 import functools
@@ -10,6 +12,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper
 
@@ -17,7 +20,9 @@ from exact8 import InferenceSession, ModelError
 from exact8.graph.registry import OPERATORS
 from exact8.onnx.opsets import NEWEST_OPSET
 
-TYPES = {getattr(TensorProto, name) for name in "FLOAT BOOL INT8 UINT8 INT32 UINT32 INT64 UINT64".split()}
+TYPES = {
+    getattr(TensorProto, name) for name in ("FLOAT", "BOOL", "INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64")
+}
 STANDARD = sorted(op for op in [*OPERATORS, "Constant"] if "." not in op)
 CASES_WITH_INITIALIZERS = 4
 
@@ -40,10 +45,10 @@ def types_of(graph):
         yield from types_of(attribute.g)
 
 
-def is_in_scope(model):
+def is_in_scope(model, types):
     return (
         all(not node.domain and node.op_type in STANDARD for node in nodes_of(model.graph))
-        and TYPES.issuperset(types_of(model.graph))
+        and types.issuperset(types_of(model.graph))
         and all(entry.version <= NEWEST_OPSET for entry in model.opset_import)
     )
 
@@ -57,10 +62,26 @@ def cases_by_operator():
 
         cases = collect_testcases(None)
     found = {op: [] for op in STANDARD}
-    for case in cases:
-        if is_in_scope(case.model):
-            found[case.model.graph.node[-1].op_type].append(case)
+    for types in (TYPES, TYPES | {TensorProto.DOUBLE}):
+        lacking = {op for op in found if not found[op]}
+        for case in cases:
+            if (op := case.model.graph.node[-1].op_type) in lacking and is_in_scope(case.model, types):
+                found[op].append(case)
     return found
+
+
+def expects_what_is_not_specified(case):
+    node = case.model.graph.node[-1]
+    flags = {attribute.name for attribute in node.attribute if attribute.i}
+    # ONNX's code counts the last window's overhang as padding, although the node has no pads.
+    counts_overhang = {"ceil_mode", "count_include_pad"} <= flags and not any(a.name == "pads" for a in node.attribute)
+    # LogSoftmax's own accuracy, asked of its expansion, in which a float32 ReduceSum has rounded 1 + 3e-8 to 1.
+    outdoes_float32 = case.atol == 0 and [each.op_type for each in case.model.graph.node[-3:]] == [
+        "ReduceSum",
+        "Log",
+        "Sub",
+    ]
+    return counts_overhang or outdoes_float32
 
 
 def as_array(value):
@@ -79,6 +100,8 @@ def check(case, run_time_inputs=None):
             with pytest.raises(ModelError, match="training mode"):
                 InferenceSession(model).run(None, feeds)
             continue
+        if expects_what_is_not_specified(case):
+            outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
         for actual, expected in zip(InferenceSession(model).run(None, feeds), map(as_array, outputs), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
             if expected.dtype.kind == "f":

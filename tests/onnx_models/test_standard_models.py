@@ -65,13 +65,15 @@ def detector(is_quantized):
         cell = Range(none, count, one)  cell_column = Unsqueeze(cell, last)
         column = Mod(cell_column, width)  row = Div(cell_column, width)
         pairs = Concat<axis=1>(column, row)  grid = Cast<to=1>(pairs)
-        within = Sigmoid(shifts)  centres = Add(within, grid)  fractions = Sigmoid(extents)  sizes = Mul(fractions, most)
+        within = Sigmoid(shifts)  centres = Add(within, grid)
+        fractions = Sigmoid(extents)  sizes = Mul(fractions, most)
         all_boxes = Concat<axis=2>(centres, sizes)
         best = ReduceMax<keepdims=0>(logits, last)  top, ranks = TopK(best, k)  order = Squeeze(ranks, first)
         top_boxes = Gather<axis=1>(all_boxes, order)  top_logits = Gather<axis=1>(logits, order)
         chances = Sigmoid(top_logits)  scores = Transpose<perm=[0,2,1]>(chances)
         kept = NonMaxSuppression<center_point_box=1>(top_boxes, scores, k, overlap, threshold)
-        chosen = Gather<axis=1>(kept, two)  boxes = Gather<axis=1>(top_boxes, chosen)  confidence = GatherND(scores, kept)
+        chosen = Gather<axis=1>(kept, two)  boxes = Gather<axis=1>(top_boxes, chosen)
+        confidence = GatherND(scores, kept)
     """)
     integers = {
         "margins": [0, 0, 1, 1] * 2, "by_cell": [0, 0, -1], "parts": [2, 2, CLASSES], "k": [40], "first": [0],

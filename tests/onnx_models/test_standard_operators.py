@@ -1,5 +1,7 @@
 """What ONNX's node tests leave out: random geometry, quantized operands, ties, large inputs and bad ones."""
 
+import math
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -25,7 +27,7 @@ def run(op, *inputs, engine=InferenceSession, outputs=1, **attributes):
     (fed, x), *constants = arrays.items()
     port = helper.make_tensor_value_info(fed, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
     graph = helper.make_graph(nodes, op, [port], results, [numpy_helper.from_array(a, name) for name, a in constants])
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 20)])
     return tuple(engine(model.SerializeToString()).run(None, {fed: x}))
 
 
@@ -109,6 +111,20 @@ def test_float_modulo_is_exact(fmod, function, isa):
     values = np.append(values, np.float32([0, -0.0, 1, -3, 6, 1e-45, 3.4e38, np.inf, -np.inf, np.nan]))
     with np.errstate(all="ignore"):
         assert_same(run("Mod", values[:, None], values, fmod=fmod), function(values[:, None], values))
+
+
+def test_gelu_is_accurate_in_its_lower_tail(isa):
+    x = np.append(np.linspace(-9, 9, 20_001, dtype=np.float32), np.float32([-3e38, -1e4, 1e4, 3e38, np.inf, np.nan]))
+    (actual,), expected = run("Gelu", x), [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(actual, expected, rtol=2e-7, atol=3e-7)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-8)
+
+
+def test_log_softmax_keeps_a_small_rest(isa):
+    x = np.float32([[0, -30, -np.inf], [2, 2, -20], [1, np.nan, 0], [5, 4, 3]])
+    with np.errstate(invalid="ignore"):
+        expected = x - np.logaddexp.reduce(np.float64(x), 1, keepdims=True)
+    np.testing.assert_allclose(*run("LogSoftmax", x), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("largest", [0, 1])

@@ -47,6 +47,6 @@ def normalize(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> T
 def _by_rows(kernel: RowKernel, name: str, x: Tensor, epsilon: float = 0.0, *, log: bool = False) -> Tensor:
     require(FLOAT32, x)
     values, threads = x.dense(), Trace.current().threads
-    term = accumulator(F32) - row_value(F32).apply("log") if log else accumulator(F32) * row_value(F32)
+    term = accumulator(F32) - row_value(F32).apply("log1p") if log else accumulator(F32) * row_value(F32)
     producer = Producer(lambda output: rows_step(kernel, values, epsilon, output, threads), Label(name, "float"))
     return Tensor.produced(term, FLOAT32, x.shape, producer)

@@ -84,7 +84,7 @@ def _copy_and_reduce(
 
 @dataclass(frozen=True)
 class Softmax(RowKernel):
-    """Accumulators `exp(x - max)` and the reciprocal of their sum. Or for `log`: `x - max`, and that sum."""
+    """Accumulators `exp(x - max)` and the reciprocal of their sum. Or for `log`: `x - max`, and that sum less 1."""
 
     log: bool = False
 
@@ -94,13 +94,16 @@ class Softmax(RowKernel):
 
     def second_pass(self, row: Pointer, columns: Value, statistic: Value, epsilon: Value) -> Value:
         total, largest = Var(jit.constant(F32.x(VIRTUAL_LANES), 0)), statistic.splat(VIRTUAL_LANES)
+        maxima = Var(total.get())  # Their powers are 1, and would swallow a small rest.
         for column in loop(0, columns, VIRTUAL_LANES):
             shifted = (row + column).load(VIRTUAL_LANES) - largest
             powers = exp_nonpositive(self.isa, shifted)
             (row + column).store(shifted if self.log else powers)
-            total += powers
+            if self.log:
+                maxima += jit.select(shifted == 0, powers, 0)
+            total += jit.select(shifted == 0, 0, powers) if self.log else powers
         row_sum = jit.fold(total.get(), operator.add)
-        return row_sum if self.log else 1.0 / row_sum
+        return row_sum + (jit.fold(maxima.get(), operator.add) - 1) if self.log else 1.0 / row_sum
 
 
 @dataclass(frozen=True)

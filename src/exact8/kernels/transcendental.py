@@ -19,6 +19,9 @@ _EXP = (0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522)
 _LOG = (-0.49999988, 0.33333325, -0.25001583, 0.20001975, -0.16609082, 0.14181814, -0.13242985, 0.12904494, -0.07621856)
 _ERF_NUMERATOR = (1.1283791, 0.19354469, 0.053101674, 0.0038833208, 0.00028456433, 1.9867725e-06)
 _ERF_DENOMINATOR = (1.0, 0.50485706, 0.11534982, 0.015207207, 0.0011855635, 3.7419988e-05)
+_NORMAL_TAIL = (
+    0.04986787, 0.02113674, 0.0032879415, 2.894891e-05, 5.005423e-05, 7.752555e-06, -1.1863234e-06, 1.6313508e-07,
+)  # fmt: skip
 _INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820F
 
 _INVERSE_PI_BITS = 196
@@ -151,6 +154,13 @@ def log(isa: Isa, _: Type, x: Value) -> Value:
 
 
 @operation
+def log1p(isa: Isa, type: Type, x: Value) -> Value:
+    """`log(1 + x)` for a finite `x` from 0 on."""
+    total = 1 + x
+    return log(isa, type, total) + (x - (total - 1)) / total
+
+
+@operation
 def softplus(isa: Isa, type: Type, x: Value) -> Value:
     """`log(1 + e^x)`, within 3 ulp."""
     decay = exp(isa, type, -abs(x))
@@ -166,6 +176,16 @@ def erf(isa: Isa, _: Type, x: Value) -> Value:
     square = x * x
     ratio = _polynomial(square, _ERF_NUMERATOR, isa.fma) / _polynomial(square, _ERF_DENOMINATOR, isa.fma)
     return _limit(x * ratio, -1, 1)
+
+
+@operation
+def normal_cdf(isa: Isa, _: Type, x: Value) -> Value:
+    """`(1 + erf(x / sqrt(2))) / 2`, without its cancellation in the lower tail. Exactly 0 below -7."""
+    inverse_tail = _polynomial(abs(x), (1.0, *_NORMAL_TAIL), isa.fma)
+    for _squaring in range(4):
+        inverse_tail = inverse_tail * inverse_tail
+    tail = 0.5 / select(abs(x) > 7, math.inf, inverse_tail)
+    return select(x < 0, tail, 1 - tail)
 
 
 def _wide_log(x: Value) -> Value:

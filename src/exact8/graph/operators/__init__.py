@@ -19,6 +19,7 @@ from . import (
     scatter,
     selection,
     shape,
+    stacked_gemm,
     suppression,
     transformer,
 )
@@ -26,5 +27,5 @@ from . import (
 __all__ = [
     "attention", "control", "convolutions", "einsum", "elementwise", "indexing", "linear", "normalization",
     "padding", "pooling", "qoperator", "quantization", "reduction", "resize", "sampling", "scatter", "selection",
-    "shape", "suppression", "transformer",
+    "shape", "stacked_gemm", "suppression", "transformer",
 ]  # fmt: skip

@@ -93,9 +93,9 @@ def reciprocal(x: Tensor) -> Tensor:
 
 @operator("Pow", elementwise=True)
 def power(x: Tensor, exponent: Tensor) -> Tensor:
-    if x.dtype.kind == "f" and exponent.is_static and exponent.value is not None and exponent.size == 1:
-        if exponent.rank <= x.rank and exponent.value.item() in (2, 3):
-            return x * x if exponent.value.item() == 2 else x * x * x
+    is_single = exponent.is_static and exponent.size == 1 and exponent.rank <= x.rank
+    if x.dtype.kind == "f" and is_single and exponent.value is not None and exponent.value.item() in (2, 3):
+        return x * x if exponent.value.item() == 2 else x * x * x
     if _of_kind("fi", x).dtype.kind == "i" and exponent.dtype.kind in "iu":
         return apply("integer_power", x, exponent.to(x.dtype))
     if x.dtype.kind == "f":
@@ -190,12 +190,11 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @operator("Gelu", "com.microsoft.Gelu", elementwise=True)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        gate = function("tanh", x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
-    elif approximate == "none":
-        gate = function("erf", x * math.sqrt(0.5))
-    else:
+    if approximate == "none":
+        return x * function("normal_cdf", x)
+    if approximate != "tanh":
         raise ValueError(f"approximate is {quoted(approximate)}")
+    gate = function("tanh", x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
     return x * apply("fma", gate, 0.5, 0.5)
 
 
@@ -261,7 +260,7 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
 def dropout(
     x: Tensor, ratio: Array | None = None, training_mode: Array | None = None, *, seed: int = 0
 ) -> tuple[Tensor, Tensor]:
-    if training_mode is not None and scalar("training_mode", training_mode):
-        if ratio is None or scalar("ratio", ratio):
-            raise ValueError("it is in training mode, which is random: export the model for inference")
+    is_training = training_mode is not None and scalar("training_mode", training_mode)
+    if is_training and (ratio is None or scalar("ratio", ratio)):
+        raise ValueError("it is in training mode, which is random: export the model for inference")
     return x, Tensor.constant(True).broadcast_to(x.shape)

@@ -25,7 +25,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0,
     axis = normalize_axis(axis, x.ndim)
     check_element_indices(x.shape, indices.shape, axis)
     check_size(INT64, indices.shape)
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis] = indices
     return _scatter(x, coordinates, updates, reduction)
 
@@ -45,7 +45,7 @@ def _scatter(x: Array, coordinates: Sequence[Array], updates: Array, reduction: 
     shape = np.broadcast_shapes(*(along.shape for along in coordinates)) + inner
     if (updates.dtype, updates.shape) != (x.dtype, shape):
         raise ValueError(f"updates must be {x.dtype} of shape {shape}, not {updates.dtype} of shape {updates.shape}")
-    places = np.zeros((), INT64)
+    places: Array = np.zeros((), INT64)
     for along, length in zip(coordinates, outer, strict=True):
         if along.dtype.kind != "i":
             raise TypeError(f"indices must be signed integers, not {along.dtype}")
