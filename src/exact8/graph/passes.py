@@ -6,14 +6,19 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from exact8.numerics import Array
+
 from .evaluation import Call
 from .model import Graph, Node, fingerprint, names_read
 from .patterns import fuse_patterns
 from .trace import Shared
 
 _SMALL_CONSTANT_BYTES = 256
-# These make use of knowing that a constant is dequantized, or pass that knowledge on.
-_TAKE_CODES = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Transpose", "Add", "Mul", "Gather"})
+# These make use of knowing that a constant is dequantized, and these pass that knowledge on.
+_TAKE_CODES = frozenset({"Conv", "ConvTranspose", "MatMul", "com.microsoft.FusedMatMul", "Gemm", "Add", "Mul"})
+_KEEP_CODES = frozenset({"Identity", "Transpose"})
+_KEEP_CODES_PER_TENSOR = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+_MAX_HOPS = 4
 
 
 def simplify(graph: Graph, shared: Shared) -> Graph:
@@ -42,7 +47,11 @@ def _fold_constants(graph: Graph, shared: Shared) -> Graph:
     outputs, constants, nodes = {port.name for port in graph.outputs}, dict(graph.constants), []
     for node in graph.nodes:
         has_subgraph = any(isinstance(value, Graph) for value in node.attributes.values())
-        if has_subgraph or any(name not in constants for name in node.inputs if name) or _keeps_codes(node, readers):
+        if (
+            has_subgraph
+            or any(name not in constants for name in node.inputs if name)
+            or _keeps_codes(node, readers, constants)
+        ):
             nodes.append(node)
             continue
         results = Call(node).evaluate(shared, [constants.get(name) for name in node.inputs])
@@ -54,11 +63,18 @@ def _fold_constants(graph: Graph, shared: Shared) -> Graph:
     return replace(graph, nodes=nodes, constants=constants)
 
 
-def _keeps_codes(node: Node, readers: dict[str, list[Node]]) -> bool:
-    is_blocked = node.attributes.get("block_size", 0) != 0
-    if not node.op.endswith("DequantizeLinear") or is_blocked:
+def _keeps_codes(node: Node, readers: dict[str, list[Node]], constants: dict[str, Array]) -> bool:
+    if not node.op.endswith("DequantizeLinear") or node.attributes.get("block_size", 0):
         return False
-    return any(reader.op in _TAKE_CODES for reader in readers[node.outputs[0]])
+    is_per_tensor = all(constants[name].size == 1 for name in node.inputs[1:] if name)
+    keep = _KEEP_CODES | _KEEP_CODES_PER_TENSOR if is_per_tensor else _KEEP_CODES
+    reached = [node]
+    for _ in range(_MAX_HOPS):
+        reached = [reader for source in reached for name in source.outputs for reader in readers[name]]
+        if any(reader.op in _TAKE_CODES or (reader.op == "Gather" and is_per_tensor) for reader in reached):
+            return True
+        reached = [reader for reader in reached if reader.op in keep]
+    return False
 
 
 def _merge_duplicates(graph: Graph) -> Graph:
