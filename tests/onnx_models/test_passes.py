@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-
-from .text_models import S8, U8, Model, codes, dequantize, floats
+from text_models import S8, U8, Model, codes, dequantize, floats
 
 
 @pytest.mark.parametrize("move", ["Identity(v)", "Reshape(v, shape)", "Transpose<perm=[0, 1]>(v)"])
