@@ -22,3 +22,19 @@ def test_a_spelled_out_normalization(axis, outputs, is_fused):
     model = Model(nodes, outputs=outputs, opset=13, x=floats(np.random.default_rng(0), 6, 21), two=2.0, epsilon=1e-3)
     assert (model.steps() == ["normalize float"]) == is_fused
     np.testing.assert_allclose(model.ours()[0], model.theirs()[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [1, 7, 77])
+def test_per_row_quantization_keeps_the_files_rounding(isa, columns):
+    nodes = """a = Abs(x) m = ReduceMax<axes=[-1]>(a) d = Div(m, top) s = Max(d, tiny)
+        t = Div(x, s) r = Round(t) u = Add(r, middle) q = Cast<to=2>(u)"""
+    x = floats(np.random.default_rng(0), 2, 6, columns)
+    x[0, 0], x[0, 1], x[0, 2] = 0, x[0, 1] * 1e-38, np.arange(columns) - 30.5
+    x[0, 2, 0], x[1, 0, 0], x[1, 1, 0] = 127, np.nan, np.inf
+    constants = {"x": x, "top": 127.0, "tiny": 2.0**-126, "middle": 128.0}
+    fused, spelled = (Model(nodes, outputs=outputs, opset=13, **constants) for outputs in ("q s", "q s t"))
+    assert fused.steps()[0] == "quantize rows int8"
+    assert "quantize rows int8" not in spelled.steps()
+    for ours, unfused, theirs in zip(fused.ours(), spelled.ours(), fused.theirs(), strict=False):
+        assert ours.tobytes() == unfused.tobytes()
+        np.testing.assert_array_equal(ours[0], theirs[0], strict=True)

@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, I8, I16, I32, U16, Pointer, Type, Value, Var, loop, strips, when
+from exact8.jit import F16, F32, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import ceil_div
 from exact8.runtime import Ref, Step, read
 
 from .base import IsaKernel, task_size
-from .formula import nearest_half_away
+from .formula import ROUNDER_BITS, nearest_half_away, to_codes
 from .view import View
 
 _LIMIT = 127.0
+SMALLEST_NORMAL = 2.0**-126
 # Below this, 127 / largest could overflow. Scaling a row by a power of two changes none of its codes.
 _TINY, _BOOST = 2.0**-100, 2.0**64
 
@@ -44,18 +45,22 @@ class QuantizeRows(IsaKernel):
         for row in loop(first, jit.minimum(args.end_row, first + args.task_rows)):
             values, codes = args.input.view(bits) + row * args.columns, args.codes.view(I8) + row * args.columns
             largest = self._to_float(self._largest_magnitude(values, args.columns))
-            is_usable = (largest > 0) & (largest < math.inf)
-            scale = jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
+            scale = self.quantize_row(values, args.columns, largest, codes)
             stored = self.isa.narrow_half(scale) if self.scale == F16 else scale
             args.scales.view(stored.type)[row] = stored
-            with when(is_usable & (largest >= _TINY)):
-                self._quantize(values, codes, args.columns, [_LIMIT / largest], self.widths)
-            with when(is_usable & (largest < _TINY)):
-                boost = jit.constant(F32, _BOOST)
-                self._quantize(values, codes, args.columns, [boost, _LIMIT / (largest * boost)], (1,))
-            with when(~is_usable):
-                for column, lanes in strips(0, args.columns, self.widths):
-                    (codes + column).store(jit.constant(I8.x(lanes), 0))
+
+    def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
+        """Write the codes, and return the scale."""
+        is_usable = (largest > 0) & (largest < math.inf)
+        with when(is_usable & (largest >= _TINY)):
+            self._quantize(values, codes, columns, [_LIMIT / largest], self.widths)
+        with when(is_usable & (largest < _TINY)):
+            boost = jit.constant(F32, _BOOST)
+            self._quantize(values, codes, columns, [boost, _LIMIT / (largest * boost)], (1,))
+        with when(~is_usable):
+            for column, lanes in strips(0, columns, self.widths):
+                (codes + column).store(jit.constant(I8.x(lanes), 0))
+        return jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
 
     def _largest_magnitude(self, values: Pointer, columns: Value) -> Value:
         """As bits. They order like the magnitudes, with NaN above infinity."""
@@ -79,9 +84,27 @@ class QuantizeRows(IsaKernel):
         return self.isa.widen_half(bits.view(U16)) if self.real == F16 else bits.view(F32)
 
 
-def quantize_rows_step(isa: Isa, values: View, codes: Ref, scales: View, rows: range, threads: int) -> Step:
+@dataclass(frozen=True)
+class DivideRows(QuantizeRows):
+    """The scheme as standard ONNX operators spell it, with their roundings, for float32.
+
+    `scale = max(largest / 127, the smallest normal)`, and uint8 codes `round_half_even(x / scale) + 128`.
+    """
+
+    def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
+        scale = jit.select(largest != largest, math.nan, jit.maximum(largest / _LIMIT, SMALLEST_NORMAL))
+        floor, offset = jit.constant(F32, -128), jit.constant(I32, 128 - ROUNDER_BITS)
+        for column, lanes in strips(0, columns, self.widths):
+            steps = (values + column).view(F32).load(lanes) / scale
+            (codes + column).view(U8).store(to_codes(self.isa, U8, steps, floor, offset))
+        return scale
+
+
+def quantize_rows_step(
+    isa: Isa, values: View, codes: Ref, scales: View, rows: range, threads: int, kind: type[QuantizeRows] = QuantizeRows
+) -> Step:
     """`values` is dense. The codes have its shape."""
     columns = values.shape[-1]
     size = task_size(len(rows), columns / 4 + 40, threads)
     arguments = _Arguments(values.ref, codes, scales.ref, columns, rows.start, rows.stop, size)
-    return Step(QuantizeRows(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(len(rows), size))
+    return Step(kind(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(len(rows), size))

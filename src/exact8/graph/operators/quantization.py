@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from exact8.kernels.dynamic import RANGES_BYTES, dynamic_quantize_steps
+from exact8.kernels.symmetric import DivideRows, quantize_rows_step
 from exact8.numerics import DType, Shape, ceil_div
 
 from .. import movement, quantized
@@ -76,6 +78,17 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for step, name in zip(steps, ("find range", "quantize to range"), strict=True):
         trace.add(step, Label(name, "int8"))
     return Tensor.of(codes), Tensor.of(scale), Tensor.of(zero_point)
+
+
+@operator("exact8.QuantizeRows")
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    require(FLOAT32, x)
+    trace, rows = Trace.current(), range(math.prod(x.shape[: normalize_axis(-1, x.rank)]))
+    values, codes, scales = x.dense(), trace.allocate(UINT8, x.shape), trace.allocate(FLOAT32, (*x.shape[:-1], 1))
+    if rows:
+        step = quantize_rows_step(trace.isa, values, codes.ref, scales, rows, trace.threads, DivideRows)
+        trace.add(step, Label("quantize rows", "int8"))
+    return Tensor.of(codes), Tensor.of(scales)
 
 
 def per_row(parameter: Tensor) -> Tensor:
