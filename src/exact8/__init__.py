@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         get_available_providers,
         get_device,
     )
+    from .quantizer.quantize import quantize_model
     from .session import InferenceSession
 
 __version__ = "0.1.0"
@@ -72,6 +73,7 @@ __all__ = [
     "matmul",
     "multiply",
     "quantize",
+    "quantize_model",
     "quantize_symmetric",
     "requantize",
     "tf",
@@ -86,6 +88,7 @@ _IMPORTED_ON_USE = {
     "SessionOptions": ".onnx.options",
     "get_available_providers": ".onnx.options",
     "get_device": ".onnx.options",
+    "quantize_model": ".quantizer.quantize",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.

@@ -45,6 +45,11 @@ class Source:
             self._by_location[location] = self._read_external(location)
         return self._by_location[location]
 
+    @property
+    def external_files(self) -> list[Path]:
+        """Those that have been read so far."""
+        return [self.folders[0] / location for location in self._by_location]
+
     def _read_external(self, location: str) -> bytes:
         subject = f"the external data file {quoted(location)}"
         if not self.folders:

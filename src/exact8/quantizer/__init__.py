@@ -1,0 +1,1 @@
+"""Float ONNX in, int8 ONNX out."""

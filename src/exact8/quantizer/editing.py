@@ -1,0 +1,95 @@
+"""Looks up and extends a graph."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from exact8.graph.model import Graph, Node, names_read
+from exact8.numerics import Array
+
+
+def nested_graphs(graph: Graph) -> Iterator[Graph]:
+    """The graph itself, then all those inside it."""
+    yield graph
+    for node in graph.nodes:
+        for value in node.attributes.values():
+            if isinstance(value, Graph):
+                yield from nested_graphs(value)
+
+
+def opsets_of(graph: Graph) -> set[tuple[str, int]]:
+    return {(node.op.rpartition(".")[0], node.opset) for each in nested_graphs(graph) for node in each.nodes}
+
+
+def standard_opset(graph: Graph) -> int:
+    return max((version for domain, version in opsets_of(graph) if not domain), default=13)
+
+
+class Links:
+    """Who makes and who reads each tensor, at the time of the call."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.outputs = {port.name for port in graph.outputs}
+        self.producers = {name: node for node in graph.nodes for name in node.outputs if name}
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for name in names_read(node):
+                self.readers[name].append(node)
+
+    def only_reader(self, name: str, *ops: str) -> Node | None:
+        """The node that is this tensor's one use, if it is one of `ops`."""
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs and readers[0].op in ops else None
+
+
+class Builder:
+    """Makes a new list of nodes for a graph, under names that clash with none of its own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node] = []
+        self.opset = standard_opset(graph)
+        self._graph, self._constants = graph, dict(graph.constants)
+        self._by_content: dict[Hashable, str] = {}
+        self._taken: set[str] = set()
+        for each in nested_graphs(graph):
+            self._taken.update(each.constants, (port.name for port in each.inputs))
+            self._taken.update(name for node in each.nodes for name in (node.name, *node.outputs))
+
+    def name(self, wish: str) -> str:
+        name, count = wish, 1
+        while name in self._taken:
+            count += 1
+            name = f"{wish}_{count}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, wish: str, value: Array) -> str:
+        """Equal constants are stored once."""
+        value = np.asarray(value, order="C")
+        key = value.dtype, value.shape, hashlib.sha256(value.data).digest()
+        if key not in self._by_content:
+            self._by_content[key] = self.name(wish)
+            self._constants[self._by_content[key]] = value
+        return self._by_content[key]
+
+    def add(self, op: str, owner: str, *inputs: str, output: str = "", name: str = "", **attributes: Any) -> str:
+        """Appends a node that is named after `owner` unless `name` is given, and returns its output."""
+        fresh = self.name(f"{owner}/{op}")
+        self.nodes.append(Node(op, name or fresh, list(inputs), [output or fresh], attributes, self.opset))
+        return output or fresh
+
+    def graph(self) -> Graph:
+        """Without the nodes and constants that no output needs."""
+        needed, nodes = {port.name for port in self._graph.outputs}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(names_read(node))
+                nodes.append(node)
+        constants = {name: value for name, value in self._constants.items() if name in needed}
+        return replace(self._graph, nodes=nodes[::-1], constants=constants)

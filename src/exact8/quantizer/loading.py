@@ -1,0 +1,57 @@
+"""Reads a float model, and refuses what cannot be quantized."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from onnx import version_converter
+
+from exact8.graph.model import Graph, ModelError, quoted
+from exact8.onnx.reader import Model, read_graph, read_model
+from exact8.onnx.source import ModelLike, open_source
+
+from .editing import nested_graphs, opsets_of, standard_opset
+from .writing import to_proto
+
+_PER_CHANNEL_OPSET = 13
+_QUANTIZED_MARKS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "QLinear",
+    "Integer",
+    "DynamicQuantize",
+    "QGemm",
+    "QAttention",
+)
+
+
+def load(model: ModelLike, destination: Path) -> Model:
+    """Also checks that writing `destination` would harm none of the model's files."""
+    source = open_source(model)
+    loaded = read_model(source)
+    files = [Path(model)] if isinstance(model, str | os.PathLike) else []
+    if destination.exists() and any(map(destination.samefile, [*files, *source.external_files])):
+        raise ValueError(f"destination {quoted(str(destination))} is a file of the source model: choose another")
+    for node in (node for graph in nested_graphs(loaded.graph) for node in graph.nodes):
+        if any(mark in node.op for mark in _QUANTIZED_MARKS):
+            raise ModelError(f"{source.label} is already quantized, as {node} shows: start from the float model")
+    opsets = opsets_of(loaded.graph)
+    if len(dict(opsets)) < len(opsets):
+        raise ModelError(f"{source.label} has functions of another opset than its own, which cannot share one graph")
+    return loaded
+
+
+def with_per_channel_opset(graph: Graph) -> Graph:
+    """DequantizeLinear has an axis only from opset 13 on."""
+    if standard_opset(graph) >= _PER_CHANNEL_OPSET:
+        return graph
+    try:
+        converted = version_converter.convert_version(to_proto(graph), _PER_CHANNEL_OPSET)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise ModelError(
+            f"per-channel convolutions need opset {_PER_CHANNEL_OPSET}, and the model cannot be converted to it:"
+            f" {quoted(str(error), limit=400)}"
+        ) from None
+    return replace(read_graph(converted), inputs=graph.inputs, outputs=graph.outputs)

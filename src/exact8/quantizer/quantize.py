@@ -1,0 +1,124 @@
+"""The quantizer's steps, in order."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from exact8.graph.model import Graph, ModelError, quoted
+from exact8.onnx.source import ModelLike
+
+from .balancing import equalise, smooth
+from .calibration import Calibration
+from .editing import nested_graphs
+from .goals import Goal, Metric, Search
+from .layers import Layer, Network, find_layers
+from .loading import load, with_per_channel_opset
+from .ranges import Grid, Method
+from .result import LayerResult, Progress, QuantizationResult, tracked
+from .rewriting import build
+from .rounding import Rounded, round_layer, round_table
+from .samples import Samples, engine_for
+from .writing import replacing, to_proto
+
+
+def quantize_model(
+    source: ModelLike,
+    destination: str | os.PathLike[str],
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    *,
+    method: Method = "mse",
+    min_sqnr: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    progress: Progress | None = None,
+) -> QuantizationResult:
+    """Writes an int8 version of a float ONNX model, which is given as a path, bytes or a ModelProto.
+
+    `calibration` yields feed dicts. It is read once, into a temporary file. Without it convolutions stay in float.
+    `method` chooses the ranges of their activations: "mse" (least squared error), "minmax" or "percentile".
+
+    Layers go back to float until every output has `min_sqnr` decibels on the calibration data, and
+    `metric(session)`, where higher is better, is at most `max_drop` below the float model's. If that would leave
+    no layer in int8, the model is written as if there were no goal, and the result's `goal_met` is False.
+    """
+    goal, path, report = Goal(min_sqnr, metric, max_drop), _checked_destination(destination), progress or _ignore
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}")
+    if min_sqnr is not None and calibration is None:
+        raise ValueError("min_sqnr needs calibration data to be measured on")
+    model = load(source, path)
+    graph = model.graph
+    if calibration is not None and any(node.op == "Conv" for node in graph.nodes):
+        graph = with_per_channel_opset(graph)
+    engine_for(graph)  # Refuses damaged and unsupported models before their nodes are trusted.
+    network = find_layers(graph, calibrated=calibration is not None)
+    if not network.layers:
+        reasons = "; ".join(dict.fromkeys(network.reasons.values())) or "it has no Conv, Gemm, MatMul or table"
+        raise ModelError(f"no layer of the model can be quantized: {reasons}")
+
+    with tempfile.TemporaryFile() as scratch, np.errstate(under="ignore"):
+        samples = Samples(scratch, graph)
+        if calibration is not None:
+            samples.record(calibration, report)
+        rounded, grids = _round(network, samples, method, report)
+
+        def graph_with(layers: Collection[Layer]) -> Graph:
+            return build(network, {layer: rounded[layer] for layer in layers}, grids)
+
+        kept, score = frozenset(rounded), None
+        if min_sqnr is not None or metric is not None:
+            kept, score = Search(goal, graph_with, samples, report).run(list(rounded))
+    data = to_proto(graph_with(kept), model.metadata).SerializeToString()
+    with replacing(path) as file:
+        file.write(data)
+    return QuantizationResult(path, tuple(_describe(graph, network, kept)), len(samples), *(score or ()))
+
+
+def _ignore(stage: str, done: int, total: int | None) -> None:
+    pass
+
+
+def _checked_destination(destination: str | os.PathLike[str]) -> Path:
+    path = Path(destination)
+    subject = f"destination {quoted(str(path))}"
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{subject} is not a regular file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{subject} is not in a folder that exists and can be written to")
+    return path
+
+
+def _round(
+    network: Network, samples: Samples, method: Method, progress: Progress
+) -> tuple[dict[Layer, Rounded], dict[str, Grid]]:
+    """Rescales the network's layers on the way."""
+    moments, grids, rounded = {}, {}, {}
+    if len(samples) and network.with_scheme("static", "per-row"):
+        calibration = Calibration(network, samples, progress)
+        grids = calibration.grids(equalise(network, calibration.activations), method)
+        smooth(network, calibration.rows)
+        moments = calibration.moments
+    for layer in tracked(network.layers.values(), len(network.layers), "Rounding weights", progress):
+        if layer.scheme == "embedding":
+            rounded[layer] = round_table(layer.weights)
+        else:
+            input_scale = grids[layer.input].scale if layer.scheme == "static" else None
+            rounded[layer] = round_layer(layer, moments.pop(layer, None), input_scale)
+    return rounded, grids
+
+
+def _describe(source: Graph, network: Network, kept: Collection[Layer]) -> Iterator[LayerResult]:
+    layers = {layer.node.name: layer for layer in network.layers.values()}
+    for node in (node for graph in nested_graphs(source) for node in graph.nodes):
+        if node.name in network.reasons:
+            yield LayerResult(node.name, node.op, "float", network.reasons[node.name])
+        elif (layer := layers.get(node.name)) in kept and layer:
+            yield LayerResult(node.name, node.op, layer.scheme)
+        elif layer:
+            yield LayerResult(node.name, node.op, "float", "the accuracy goal needs it in float")

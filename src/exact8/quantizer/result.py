@@ -1,0 +1,44 @@
+"""What quantizing reports: its progress, and what became of each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias, TypeVar
+
+Scheme: TypeAlias = Literal["static", "per-row", "embedding", "float"]
+Progress: TypeAlias = Callable[[str, int, int | None], None]
+"""Called with a stage's name, the items done, and their total if it is known."""
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    name: str
+    op: str
+    scheme: Scheme
+    reason: str = ""
+    """Why it stayed in float."""
+
+
+@dataclass(frozen=True)
+class QuantizationResult:
+    path: Path
+    layers: tuple[LayerResult, ...]
+    samples: int
+    """The number of calibration feeds."""
+    goal_met: bool | None = None
+    """None without a goal. If False, every layer that can be is in int8, as it would be without one."""
+    sqnr: float | None = None
+    """With `min_sqnr`: the written model's worst output on the calibration data, in decibels."""
+    drop: float | None = None
+    """With `metric`: the float model's score less the written model's."""
+
+
+def tracked(items: Iterable[_Item], total: int, stage: str, progress: Progress) -> Iterator[_Item]:
+    progress(stage, 0, total)
+    for done, item in enumerate(items, 1):
+        yield item
+        progress(stage, done, total)

@@ -1,0 +1,129 @@
+"""Spells out a network in standard operators, each layer in int8 or in float."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from exact8.graph.model import Graph
+from exact8.numerics import INT32_MAX, Array
+
+from .editing import Builder
+from .layers import Layer, Network
+from .placement import place
+from .ranges import Grid
+from .rounding import Rounded
+
+_AXES_AS_INPUT_OPSET = 18
+
+
+def build(
+    network: Network, rounded: Mapping[Layer, Rounded] | None = None, grids: Mapping[str, Grid] | None = None
+) -> Graph:
+    """The layers that `rounded` lacks are in float."""
+    return _Rewriter(network, rounded or {}, grids or {}).graph()
+
+
+class _Rewriter:
+    def __init__(self, network: Network, rounded: Mapping[Layer, Rounded], grids: Mapping[str, Grid]) -> None:
+        self._network, self._rounded, self._grids = network, rounded, grids
+        self._builder = Builder(network.graph)
+        self._placed = place(network.graph, [layer for layer in rounded if layer.scheme == "static"])
+        self._dequantized: dict[str, str] = {}
+        self._row_codes: dict[str, tuple[str, str]] = {}
+
+    def graph(self) -> Graph:
+        for port in self._network.graph.inputs:
+            self._store(port.name)
+        for node in self._network.graph.nodes:
+            layer, inputs = self._network.layers.get(node), [self._dequantized.get(name, name) for name in node.inputs]
+            if layer is None or (layer.scheme == "embedding" and layer not in self._rounded):
+                self._builder.nodes.append(replace(node, inputs=inputs))
+            elif layer not in self._rounded:
+                self._float(layer, inputs[0])
+            elif layer.scheme == "static":
+                self._static(layer, inputs[0], self._rounded[layer])
+            elif layer.scheme == "per-row":
+                self._per_row(layer, inputs[0], self._rounded[layer])
+            else:
+                self._embedding(layer, inputs[1], self._rounded[layer])
+            for name in node.outputs:
+                self._store(name)
+        return self._builder.graph()
+
+    def _constant(self, layer: Layer, role: str, value: Array) -> str:
+        return self._builder.constant(f"{layer.node.name}/{role}", value)
+
+    def _store(self, name: str) -> None:
+        """The float tensor keeps its name and its meaning, and its readers move to the rounded one."""
+        if name in self._placed:
+            builder, grid = self._builder, self._grids[name]
+            scale = builder.constant(f"{name}/scale", np.array(grid.scale, np.float32))
+            zero_point = builder.constant(f"{name}/zero_point", np.array(grid.zero_point, np.uint8))
+            codes = builder.add("QuantizeLinear", name, name, scale, zero_point)
+            self._dequantized[name] = builder.add("DequantizeLinear", name, codes, scale, zero_point)
+
+    def _float(self, layer: Layer, x: str) -> None:
+        name, bias = layer.node.name, [] if layer.bias is None else [self._constant(layer, "bias", layer.bias)]
+        weights = self._constant(layer, "weights", layer.as_filters(layer.weights) if layer.taps else layer.weights[0])
+        if layer.taps:
+            self._builder.nodes.append(replace(layer.node, inputs=[x, weights, *bias]))
+        else:
+            product = self._builder.add("MatMul", name, x, weights, name=name, output="" if bias else layer.output)
+            if bias:
+                self._builder.add("Add", name, product, *bias, output=layer.output)
+
+    def _static(self, layer: Layer, x: str, rounded: Rounded) -> None:
+        def dequantized(role: str, codes: Array, scales: Array) -> str:
+            parts = {role: codes, f"{role}_scale": scales, f"{role}_zero_point": np.zeros(len(scales), codes.dtype)}
+            names = [self._constant(layer, part, value) for part, value in parts.items()]
+            return self._builder.add("DequantizeLinear", f"{layer.node.name}/{role}", *names, axis=0)
+
+        inputs = [x, dequantized("weights", layer.as_filters(rounded.codes), rounded.scales)]
+        if rounded.bias is not None:
+            scales = np.float32(self._grids[layer.input].scale) * rounded.scales
+            steps = np.clip(np.rint(rounded.bias.astype(np.float64) / scales), -INT32_MAX // 2, INT32_MAX // 2)
+            inputs.append(dequantized("bias", steps.astype(np.int32), scales))
+        self._builder.nodes.append(replace(layer.node, inputs=inputs))
+
+    def _per_row(self, layer: Layer, x: str, rounded: Rounded) -> None:
+        add, name = self._builder.add, layer.node.name
+        if x not in self._row_codes:
+            self._row_codes[x] = self._quantize_rows(x)
+        codes, row_scales = self._row_codes[x]
+        zero_point = self._builder.constant("row_zero_point", np.array(128, np.uint8))
+        weights = self._constant(layer, "weights", rounded.codes[0])
+        sums = add(
+            "Cast", name, add("MatMulInteger", name, codes, weights, zero_point, name=name), to=TensorProto.FLOAT
+        )
+        scales = self._constant(layer, "weights_scale", rounded.scales)
+        output = layer.output if rounded.bias is None else ""
+        product = add("Mul", name, add("Mul", name, sums, row_scales), scales, output=output)
+        if rounded.bias is not None:
+            add("Add", name, product, self._constant(layer, "bias", rounded.bias), output=layer.output)
+
+    def _quantize_rows(self, x: str) -> tuple[str, str]:
+        """Symmetric codes, plus 128 because unsigned activations are the fast case of other engines."""
+        builder, add = self._builder, self._builder.add
+
+        def number(name: str, value: float) -> str:
+            return builder.constant(name, np.array(value, np.float32))
+
+        sizes = add("Abs", x, x)
+        if builder.opset >= _AXES_AS_INPUT_OPSET:
+            peaks = add("ReduceMax", x, sizes, builder.constant("last_axis", np.array([-1], np.int64)), keepdims=1)
+        else:
+            peaks = add("ReduceMax", x, sizes, axes=(-1,), keepdims=1)
+        least = number("least_row_scale", float(np.finfo(np.float32).tiny))
+        scales = add("Max", x, add("Div", x, peaks, number("largest_row_code", 127)), least)
+        steps = add("Round", x, add("Div", x, x, scales))
+        return add("Cast", x, add("Add", x, steps, number("row_offset", 128)), to=TensorProto.UINT8), scales
+
+    def _embedding(self, layer: Layer, indices: str, rounded: Rounded) -> None:
+        add, name = self._builder.add, layer.node.name
+        codes = add("Gather", name, self._constant(layer, "codes", rounded.codes), indices, name=name)
+        scales = add("Gather", name, self._constant(layer, "scales", rounded.scales), indices)
+        add("Mul", name, add("Cast", name, codes, to=TensorProto.FLOAT), scales, output=layer.output)

@@ -1,0 +1,124 @@
+"""Rounds weights to int8, so that no engine's int16 sums can saturate and the layer's output changes least.
+
+Without VNNI, x86 kernels add the products of two neighbours along K in a saturating int16. That is safe for all
+uint8 inputs if the two weights add up to at most 128 in magnitude. Weights are rounded in order along K, and each
+makes up for the errors so far as far as the inputs are correlated (LDLQ: Chee et al., 2023, a form of GPTQ).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from exact8.numerics import Array
+
+from .layers import Layer
+from .statistics import Moments
+
+_MAX_CODE, _MAX_PAIR = 127, 128
+_MAX_BIAS_CODE = 2**29
+_LEAST_SCALE = 2.0**-60
+_STRETCHES = (1.0, 1.08, 1.17, 1.28, 1.42, 1.6, 1.8, 2.0)
+"""Scales to try, over the one that just fits the largest weight. At 2 no pair is too large."""
+_BLOCK = 64
+_DAMPING = 0.02
+_SHRINKAGE = 0.25
+
+
+class Rounded(NamedTuple):
+    codes: Array
+    """int8, in the shape of the layer's weights."""
+    scales: Array
+    """For each output channel, or each row of a table."""
+    bias: Array | None = None
+    """Real, and corrected for the mean effect of rounding."""
+
+
+def round_table(table: Array) -> Rounded:
+    scales = np.maximum(np.abs(table).max(1, keepdims=True) / np.float32(_MAX_CODE), np.float32(_LEAST_SCALE))
+    return Rounded(np.rint(table / scales).astype(np.int8), scales)
+
+
+def round_layer(layer: Layer, moments: Moments | None, input_scale: float | None) -> Rounded:
+    """`input_scale` is given if the bias will be int32, which a scale must then be large enough for."""
+    weights = np.ascontiguousarray(layer.weights)
+    groups, depth, columns = weights.shape
+    feedback, costs = _error_model(layer, None if layer.is_shared else moments)
+    scales = np.maximum(np.abs(weights).max(1, keepdims=True) / np.float32(_MAX_CODE), np.float32(_LEAST_SCALE))
+    if input_scale is not None and layer.bias is not None:
+        least = np.abs(layer.bias.astype(np.float64)) / (input_scale * _MAX_BIAS_CODE)
+        scales = np.maximum(scales, least.reshape(scales.shape).astype(np.float32))
+    # Depthwise kernels widen before they multiply.
+    is_paired = depth > 1 and not (groups > 1 and groups == layer.input_channels == layer.output_channels)
+    if is_paired:
+        scales = scales * _best_stretch(weights / scales, costs)
+    codes = _round_in_order(weights / scales, feedback, costs, is_paired)
+    bias = layer.bias
+    if moments is not None and moments.count:
+        mean = (moments.mean() / layer.input_divisor).astype(np.float32)
+        shift = (mean[:, None] @ (weights - codes * scales)).reshape(groups * columns)
+        bias = shift if bias is None else bias + shift
+    return Rounded(codes.astype(np.int8), scales.ravel(), bias)
+
+
+def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, Array]:
+    """How much of each earlier error a weight takes over [groups, K, K], and what its own costs [groups, K]."""
+    groups, depth, _ = layer.weights.shape
+    if moments is None or not moments.count or not np.isfinite(second := moments.second()).all():
+        return None, np.ones((groups, depth), np.float32)
+    divisor, mean = np.broadcast_to(layer.input_divisor, (groups, depth)), moments.mean().astype(np.float32)
+    is_diagonal = second.shape[2] == 1
+    squares = (second[:, :, 0] if is_diagonal else np.einsum("gkk->gk", second)) / np.square(divisor)
+    level = squares.mean(1, keepdims=True)
+    level[level < np.finfo(np.float32).tiny] = 1
+    # Correlations that were seen in few rows are partly chance.
+    damping = _DAMPING + squares / level * (_SHRINKAGE * depth / moments.count + 1e-3)
+    if is_diagonal:
+        return None, squares / level + damping
+    # The bias makes up for the mean, so only the covariance counts.
+    second -= mean[:, :, None] * mean[:, None]
+    unit = divisor * np.sqrt(level)
+    second /= unit[:, :, None]
+    second /= unit[:, None]
+    np.einsum("gkk->gk", second)[...] += damping
+    try:
+        upper = np.linalg.cholesky(second[:, ::-1, ::-1])[:, ::-1, ::-1]
+    except np.linalg.LinAlgError:
+        return None, squares / level + damping
+    pivots = np.einsum("gkk->gk", upper)
+    return np.ascontiguousarray((upper / pivots[:, None]).transpose(0, 2, 1)), np.square(pivots)
+
+
+def _best_stretch(steps: Array, costs: Array) -> Array:
+    """For each column, weighs coarser rounding against what too large pairs lose."""
+    even = steps.shape[1] // 2 * 2
+    sums = np.abs(steps[:, 0:even:2] + steps[:, 1:even:2])
+    first, second = costs[:, 0:even:2], costs[:, 1:even:2]
+    pair_costs, noise = (first * second / (first + second))[:, None], costs.sum(1)[:, None, None] / 12
+    errors = [
+        pair_costs @ np.square(np.maximum(sums - _MAX_PAIR * stretch, 0)) + noise * stretch**2 for stretch in _STRETCHES
+    ]
+    return np.asarray(np.array(_STRETCHES, np.float32)[np.argmin(errors, axis=0)])
+
+
+def _round_in_order(steps: Array, feedback: Array | None, costs: Array, is_paired: bool) -> Array:
+    depth, codes, errors = steps.shape[1], np.empty_like(steps), np.zeros_like(steps)
+    for start in range(0, depth, _BLOCK):
+        block = slice(start, min(start + _BLOCK, depth))
+        targets = steps[:, block] + (0 if feedback is None else feedback[:, block, :start] @ errors[:, :start])
+        for k in range(block.start, block.stop):
+            wanted = targets[:, k - start : k - start + 2]
+            if feedback is not None:
+                wanted = wanted + feedback[:, k : k + wanted.shape[1], start:k] @ errors[:, start:k]
+            value = wanted[:, 0]
+            if is_paired and k % 2:
+                value = np.minimum(np.maximum(value, -_MAX_PAIR - codes[:, k - 1]), _MAX_PAIR - codes[:, k - 1])
+            elif is_paired and k + 1 < depth:
+                # The member whose error costs less gives up more.
+                total = value + wanted[:, 1]
+                excess = total - np.minimum(np.maximum(total, -_MAX_PAIR), _MAX_PAIR)
+                value = value - excess * (costs[:, k + 1] / (costs[:, k] + costs[:, k + 1]))[:, None]
+            codes[:, k] = np.rint(np.minimum(np.maximum(value, -_MAX_CODE), _MAX_CODE))
+            errors[:, k] = steps[:, k] - codes[:, k]
+    return codes
