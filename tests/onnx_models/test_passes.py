@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from text_models import S8, U8, Model, codes, dequantize, floats
 
+from exact8.graph.roofline import Roofline
+
 
 @pytest.mark.parametrize("move", ["Identity(v)", "Reshape(v, shape)", "Transpose<perm=[0, 1]>(v)"])
 def test_weights_stay_codes_through_moves(move):
@@ -38,3 +40,11 @@ def test_per_row_quantization_keeps_the_files_rounding(isa, columns):
     for ours, unfused, theirs in zip(fused.ours(), spelled.ours(), fused.theirs(), strict=False):
         assert ours.tobytes() == unfused.tobytes()
         np.testing.assert_array_equal(ours[0], theirs[0], strict=True)
+
+
+def test_the_roofline_counts_each_steps_products_and_bytes(monkeypatch):
+    rng = np.random.default_rng(0)
+    model = Model("y = MatMul(x, w)", x=floats(rng, 3, 8), w=floats(rng, 8, 64))
+    for rates, least in [((1, 1, 1e9, 1e9), 3 * 8 * 64), ((1, 1e9, 1, 1), 4 * (3 * 8 + 8 * 64 + 3 * 64))]:
+        monkeypatch.setattr(Roofline, "measure", lambda *_: Roofline(*rates))
+        assert [step.least_seconds for step in model.session.explain(model.feeds)] == [least]

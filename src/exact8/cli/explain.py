@@ -22,7 +22,7 @@ def explain(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Show each step of a run: its nodes, kernel, kind and time, and why it is not in int8."""
+    """Show each step of a run: its nodes, kernel, kind, time and roofline, and why it is not in int8."""
     session = InferenceSession(model_path(model), threads=threads)
     feeds = given_or_generated(session, inputs, sizes, seed)
     steps = session.explain(feeds)
@@ -39,11 +39,17 @@ def explain(
     notes = list(dict.fromkeys(step.note for step in steps if step.note))
     marks = {note: f" ({number})" for number, note in enumerate(notes, 1)}
     rows = [
-        [number, step.kernel, step.kind + marks.get(step.note, ""), f"{share:.1%}", _brief(step.nodes)]
+        [
+            number, step.kernel, step.kind + marks.get(step.note, ""), f"{share:.1%}",
+            f"{step.seconds * 1e6:.0f}", f"{step.least_seconds * 1e6:.0f}", _brief(step.nodes),
+        ]
         for number, (step, share) in enumerate(zip(steps, shares, strict=True), 1)
-    ]
-    print_table(["Step", "Kernel", "Kind", "Time", "Nodes"], rows, numbers=["Step", "Time"])
+    ]  # fmt: skip
+    print_table(
+        ["Step", "Kernel", "Kind", "Time", "µs", "Least", "Nodes"], rows, numbers=["Step", "Time", "µs", "Least"]
+    )
     summary = {"inputs": shapes_line(feeds), "time": f"{total * 1e3:.3f} ms in {len(steps)} steps"}
+    summary["least"] = f"{sum(step.least_seconds for step in steps) * 1e3:.3f} ms, by its multiplies and its bytes"
     summary |= {kind: f"{share:.1%}" for kind, share in kinds.items()}
     print_fields(summary | {mark.strip(): note for note, mark in marks.items()})
 

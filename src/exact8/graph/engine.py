@@ -21,6 +21,7 @@ from .model import Graph, ModelError, Node, Port, names_read, quoted
 from .passes import simplify
 from .planner import Planner, SegmentPlan
 from .registry import find
+from .roofline import Roofline, Work
 from .segments import Segment, split
 from .trace import Shared
 
@@ -44,6 +45,7 @@ class Engine:
         graph = simplify(graph, shared)
         graph = replace(graph, nodes=[_with_engines(node, graph, shared) for node in graph.nodes])
         self.isa: str = shared.isa.name
+        self._shared = shared
         self._graph, self._segments, planner = graph, split(graph), Planner(shared, graph.constants)
 
         @functools.lru_cache(KEPT_PLANS * max(1, len(self._segments)))
@@ -80,7 +82,7 @@ class Engine:
                     results = call.on_host([arrays.get(name, constants.get(name)) for name in call.node.inputs])
                 arrays.update((name, value) for name, value in zip(call.node.outputs, results, strict=False) if name)
                 if timeline is not None:
-                    timeline.append((call.node, None, time.perf_counter() - start))
+                    timeline.append((call.node, None, Work(), time.perf_counter() - start))
             inputs = [arrays[name] for name in segment.inputs]
             values = [(a.dtype, a.shape, a.tobytes()) for a in map(arrays.__getitem__, segment.value_inputs)]
             planned = self._plan(segment, tuple([(array.dtype, array.shape) for array in inputs]), *values)
@@ -89,7 +91,9 @@ class Engine:
             arrays.update((name, np.asarray(value, order="C")) for name, value in planned.known.items())
             fresh.update(planned.computed)
             if timeline is not None and timings:
-                timeline.extend((*label, seconds) for label, seconds in zip(planned.plan.labels, timings, strict=True))
+                timeline.extend(
+                    (*step, seconds) for step, seconds in zip(planned.plan.describe(), timings, strict=True)
+                )
         outputs = []
         for port in self._graph.outputs:
             array = arrays[port.name] if port.name in arrays else constants[port.name]
@@ -102,7 +106,9 @@ class Engine:
         timelines: list[Timeline] = [[] for _ in range(_EXPLAIN_RUNS)]
         for timeline in timelines:
             self.run(feeds, timeline)
-        return report(self._graph, self._segments, timelines)
+        weight_bytes = sum(work.weight_bytes for _, _, work, _ in timelines[0])
+        roofline = Roofline.measure(self._shared.isa, self._shared.threads, weight_bytes)
+        return report(self._graph, self._segments, timelines, roofline)
 
 
 class _Subgraph(Engine):

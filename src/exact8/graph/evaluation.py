@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from exact8.numerics import Array
-from exact8.runtime import Program
+from exact8.runtime import Program, argument, temporary
 
 from .model import ModelError, Node
 from .registry import operator_of
+from .roofline import Work
 from .tensor import Tensor
-from .trace import MAX_BYTES, Shared, Trace
+from .trace import MAX_BYTES, Label, Shared, Trace
 
 INPUT_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
 """What operators raise when a model's nodes do not fit together or do not fit its inputs."""
@@ -70,12 +72,23 @@ class Plan:
 
     def __init__(self, trace: Trace, inputs: int) -> None:
         self._program = Program(trace.steps, len(trace.arguments), trace.threads, trace.temporaries)
-        self._outputs, self._faults, self.labels = trace.arguments[1 + inputs :], trace.faults, trace.labels
+        self._outputs, self._faults = trace.arguments[1 + inputs :], trace.faults
+        self._labels, self._arguments, self._temporaries = trace.labels, trace.arguments, trace.temporaries
+        self._work = [(step.products, step.weight_bytes) for step in trace.steps]
         needed = self._program.workspace_bytes + sum(
-            int(np.prod(shape)) * dtype.itemsize for shape, dtype in self._outputs
+            math.prod(shape) * dtype.itemsize for shape, dtype in self._outputs
         )
         if needed > MAX_BYTES:
             raise ValueError(f"these inputs need {needed >> 20} MiB, which is too large for this machine's memory")
+
+    def describe(self) -> Iterator[tuple[Node | None, Label, Work]]:
+        sizes = {
+            argument(i).buffer: math.prod(shape) * dtype.itemsize for i, (shape, dtype) in enumerate(self._arguments)
+        }
+        sizes.update((temporary(index).buffer, size) for index, size in enumerate(self._temporaries))
+        steps = zip(self._labels, self._work, self._program.buffers_of_steps, strict=True)
+        for (node, label), (products, weight_bytes), buffers in steps:
+            yield node, label, Work(products, weight_bytes, sum(sizes[buffer] for buffer in buffers))
 
     def run(self, inputs: Sequence[Array], timings: list[float] | None = None) -> list[Array]:
         status = np.zeros(2, np.int64)

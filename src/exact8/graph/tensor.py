@@ -320,10 +320,10 @@ def _memory_order(view: View) -> list[int]:
 def _add_elementwise_step(term: Term, out: View, origin: Node | None) -> None:
     trace, order = Trace.current(), _memory_order(out)
     views = linearize(term)[1]
-    source_order = _memory_order(max(views, key=_distinct_elements).broadcast_to(out.shape))
-    # Between two layouts, follow the result's unless its rows are too short for a vector, like RGB pixels.
-    if order != source_order and out.shape[order[-1]] < _NARROW:
-        order = source_order
+    # Between two layouts, follow the result's unless its rows are pixels too short for a vector, like RGB.
+    # Only channels count: a choice by a size that varies would need another kernel for a new shape.
+    if order == [0, 2, 3, 1] and out.shape[1] < _NARROW:
+        order = _memory_order(max(views, key=_distinct_elements).broadcast_to(out.shape))
     dtypes = {out.dtype, *(view.dtype for view in views if view.size == out.size)}
     kind: Kind = "int8" if dtypes & {UINT8, INT8} else "float" if FLOAT32 in dtypes else "integer"
     label = Label("copy" if term.view else "elementwise", kind)

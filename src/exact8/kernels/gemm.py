@@ -274,7 +274,13 @@ def gemm_step(
         scratch=_Scratch(*offsets),
         output=output,
     )
-    return Step(Gemm(isa, dot, corrected), arguments, len(planes) * row_blocks * column_tasks, end)
+    products, weight_bytes = (
+        len(planes) * rows * weights.depth * weights.columns,
+        weights.nbytes * (not weights.panels.buffer),
+    )
+    return Step(
+        Gemm(isa, dot, corrected), arguments, len(planes) * row_blocks * column_tasks, end, products, weight_bytes
+    )
 
 
 def _slice_depth(dot: Dot, depth: int) -> int:

@@ -126,4 +126,5 @@ def sliding_step(
         taps_at=taps_at,
         output=output,
     )
-    return Step(kernel, arguments, ceil_div(len(pixels), task_pixels), taps_at + offsets.nbytes)
+    products = len(pixels) * channels * (offsets.size - 1) * (weights is not _NOTHING)
+    return Step(kernel, arguments, ceil_div(len(pixels), task_pixels), taps_at + offsets.nbytes, products)

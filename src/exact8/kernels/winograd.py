@@ -162,7 +162,9 @@ class WinogradWeights:
             column_tasks, pitch, padding_at, patches_at, products_at, sums_at, output,
         )  # fmt: skip
         scratch_bytes = sums_at + _SIDE * _SIDE * block_tiles * width * I32.size
-        return Step(Winograd(isa, self.dot, Type.of(images.dtype)), arguments, blocks * column_tasks, scratch_bytes)
+        products = 2 * len(tiles) * self.packed.size  # One in int16 takes the place of two in int8.
+        kernel = Winograd(isa, self.dot, Type.of(images.dtype))
+        return Step(kernel, arguments, blocks * column_tasks, scratch_bytes, products, self.nbytes)
 
 
 @dataclass(frozen=True)

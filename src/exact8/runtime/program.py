@@ -48,6 +48,9 @@ class Step:
     arguments: tuple[Any, ...]
     tasks: int
     scratch_bytes: int = 0
+    products: int = 0
+    """For the roofline: the products that it multiplies, and the bytes of constant weights that it reads."""
+    weight_bytes: int = 0
 
 
 _spare_workspaces: list[tuple[Ref, int]] = []
@@ -63,7 +66,8 @@ class Program:
             raise ValueError(f"the operands are too large: one step has {most_tasks} tasks")
         self._threads = max(1, min(threads, most_tasks))
         records = [StepRecord(Ref.code(step.kernel), Ref.record(step.arguments), step.tasks) for step in steps]
-        uses = [[~buffer for buffer in record.arguments.reaches] for record in records]
+        self.buffers_of_steps = [tuple(record.arguments.reaches) for record in records]
+        uses = [[~buffer for buffer in reached if buffer < 0] for reached in self.buffers_of_steps]
         offsets, arena_bytes = lay_out(temporaries, uses)
 
         given = _FIRST_ARGUMENT + arguments

@@ -47,7 +47,7 @@ class Ref:
     owner: object = field(default=None, repr=False)
     """Keeps the memory alive."""
     reaches: frozenset[int] = frozenset()
-    """For a record, the temporary buffers that it or the records behind it refer to."""
+    """For a record, the buffers besides 0 that it or the records behind it refer to."""
 
     @staticmethod
     def to(data: NDArray[Any]) -> Ref:
@@ -64,7 +64,7 @@ class Ref:
         refs: list[Ref] = []
         _flatten(fields, words, refs)
         encoded = array.array("q", words)
-        reaches = frozenset([ref.buffer for ref in refs if ref.buffer < 0]).union(*[ref.reaches for ref in refs])
+        reaches = frozenset([ref.buffer for ref in refs if ref.buffer]).union(*[ref.reaches for ref in refs])
         owners = (encoded, *[ref.owner for ref in refs if ref.owner is not None])
         return Ref(0, encoded.buffer_info()[0], owners, reaches)
 
