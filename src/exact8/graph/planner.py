@@ -12,7 +12,6 @@ from .segments import Segment
 from .tensor import Tensor
 from .trace import Shared, Trace
 
-
 _SHAPE_LIKE = 32
 """Folded values up to this size are compared by content, and larger ones by identity."""
 
