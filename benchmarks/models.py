@@ -1,8 +1,9 @@
 """Races whole models against ONNX Runtime, on the same files.
 
-    python benchmarks/models.py --images DIR --sentences TSV {speed,lengths,accuracy,footprint}
+    python benchmarks/models.py --images DIR --sentences TSV {peers,speed,lengths,accuracy,footprint}
 
-speed: latency on one and two threads. lengths: every sentence alone, in a fresh session.
+peers: int8 models beside the fastest peer. speed: every file beside ONNX Runtime.
+ lengths: every sentence alone, in a fresh session.
 accuracy: signal to noise against the float model. footprint: load time, memory, and growth with the batch.
 """
 
@@ -12,6 +13,7 @@ import argparse
 import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,7 +21,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from peers import onnxruntime_session
+from peers import int8_peers, onnxruntime_session
 from timing import SPIN_DOWN_SECONDS, cpu_name, print_header, print_row, race
 from workloads import VARIANTS, load_images, load_sentences, model_path, tokenize
 
@@ -29,6 +31,16 @@ TEXT_MODELS = ("distilbert", "minilm")
 FLOAT_VARIANTS = ("float", "optimized")
 TEXT_SHAPES = {"distilbert": [(1, 128)], "minilm": [(1, 16), (1, 128)]}
 ACCURACY_INPUTS = 50
+HEADLINE = {
+    "ResNet-50": ("resnet50", "qdq", 1, None),
+    "MobileNetV2": ("mobilenetv2", "qdq", 1, None),
+    "DistilBERT, 128 tokens": ("distilbert", "dynamic", 1, 128),
+    "MiniLM, 16 tokens": ("minilm", "dynamic", 1, 16),
+    "MiniLM, 128 tokens": ("minilm", "dynamic", 1, 128),
+    "MiniLM, 32 sentences": ("minilm", "dynamic", 32, None),
+}
+# The engines round a few ties differently, and a deep network amplifies that to about its quantization noise.
+MIN_AGREEMENT_DB = 15
 
 
 class Data:
@@ -55,6 +67,26 @@ class Data:
 def decibels(result: np.ndarray, reference: np.ndarray) -> float:
     noise = np.square(result.astype(np.float64) - reference).sum()
     return float(10 * np.log10(np.square(reference.astype(np.float64)).sum() / noise)) if noise else np.inf
+
+
+def peers(data: Data, rounds: int) -> None:
+    names = {"default": "vs ONNX Runtime", "exact": "vs its exact mode", "openvino": "vs OpenVINO"}
+    print_header(["Model", "Threads", "exact8, ms", *names.values(), "vs the fastest"])
+    lowest = []
+    for threads in (1, 2):
+        for title, (name, variant, batch, length) in HEADLINE.items():
+            if data.only not in f"{name} {variant}":
+                continue
+            path, feeds = data.path(name, variant), data.batch(name, batch, length)
+            ours = functools.partial(exact8.InferenceSession(path, threads=threads).run, None, feeds)
+            engines = {"exact8": ours} | int8_peers(path, feeds, threads)
+            if decibels(ours()[0], engines["exact"]()[0]) < MIN_AGREEMENT_DB:
+                raise SystemExit(f"{title}: exact8 and ONNX Runtime's exact mode disagree")
+            times = race(engines, rounds, SPIN_DOWN_SECONDS * (threads > 1))
+            ratios = [times.speedup("exact8", peer) for peer in names]
+            lowest.append(min(ratios))
+            print_row([title, threads, f"{times.median('exact8') * 1e3:.1f}", *ratios, min(ratios)])
+    print_row(["**Geometric mean**", "", "", "", "", "", statistics.geometric_mean(lowest)])
 
 
 def speed(data: Data, rounds: int) -> None:
@@ -151,7 +183,7 @@ def footprint(data: Data, rounds: int) -> None:
 
 
 def main() -> None:
-    benchmarks = {function.__name__: function for function in (speed, lengths, accuracy, footprint)}
+    benchmarks = {function.__name__: function for function in (peers, speed, lengths, accuracy, footprint)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--images", type=Path, required=True, help="a folder of photographs")

@@ -1,8 +1,10 @@
-"""ONNX Runtime, as the benchmarks run it."""
+"""ONNX Runtime and OpenVINO, as the benchmarks run them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,23 @@ def onnxruntime_session(model: bytes | Path, threads: int, *, exact: bool = Fals
     if exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def int8_peers(model: bytes | Path, feeds: Mapping[str, np.ndarray], threads: int) -> dict[str, Callable[[], object]]:
+    """Each peer's run on these feeds. OpenVINO is compiled for their exact shapes, where it is fastest."""
+    os.environ["CI"] = "true"  # Keeps OpenVINO's telemetry off.
+    import openvino
+
+    core = openvino.Core()
+    network = core.read_model(model)
+    network.reshape({name: list(array.shape) for name, array in feeds.items()})
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    request = core.compile_model(network, "CPU", options).create_infer_request()
+    return {
+        "default": functools.partial(onnxruntime_session(model, threads).run, None, feeds),
+        "exact": functools.partial(onnxruntime_session(model, threads, exact=True).run, None, feeds),
+        "openvino": functools.partial(request.infer, feeds, share_inputs=True, share_outputs=True),
+    }
 
 
 def small_model(
