@@ -89,7 +89,7 @@ class Histogram:
             return
         places = np.clip((values.ravel() - np.float32(self.low)) / np.float32(self._width), 0, _BINS - 1)
         self.counts += np.bincount(places.astype(np.intp), minlength=_BINS)
-        zero_place = int(min(-np.float32(self.low) / np.float32(self._width), _BINS - 1))
+        zero_place = min(int(-np.float32(self.low) / np.float32(self._width)), _BINS - 1)
         self.counts[zero_place] -= np.count_nonzero(values == 0)
 
     @property
