@@ -17,8 +17,9 @@ from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession
 
 from .info import cpu_name
+from .inputs import preparation
 from .models import model_path
-from .options import Inputs, Json, Model, Seed, Sizes, Threads
+from .options import ImageSize, Inputs, Json, MaxTokens, Mean, Model, Seed, Sizes, Std, Threads, Tokenizer
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .peer import PeerError, differences, onnxruntime_call
 from .samples import batch_size, given_or_generated
@@ -36,6 +37,11 @@ def bench(
     seed: Seed = 0,
     seconds: Annotated[float, typer.Option("--seconds", help="How long to measure.")] = 5,
     alone: Annotated[bool, typer.Option("--alone", help="Leave ONNX Runtime out.")] = False,
+    image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
+    tokenizer: Tokenizer = None,
+    max_tokens: MaxTokens = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
@@ -46,7 +52,8 @@ def bench(
     start = time.perf_counter()
     session = InferenceSession(path, threads=threads)
     load_seconds = time.perf_counter() - start
-    feeds = given_or_generated(session, inputs, sizes, seed)
+    how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
+    feeds = given_or_generated(session, inputs, sizes, seed, how)
     outputs, names = session.run(None, feeds), [port.name for port in session.get_outputs()]
 
     peers: dict[str, Callable[[], list[Array]]] = {}

@@ -8,8 +8,9 @@ from dataclasses import asdict
 
 from exact8.session import InferenceSession
 
+from .inputs import preparation
 from .models import model_path
-from .options import Inputs, Json, Model, Seed, Sizes, Threads
+from .options import ImageSize, Inputs, Json, MaxTokens, Mean, Model, Seed, Sizes, Std, Threads, Tokenizer
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
@@ -19,12 +20,19 @@ def explain(
     inputs: Inputs = None,
     sizes: Sizes = None,
     seed: Seed = 0,
+    image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
+    tokenizer: Tokenizer = None,
+    max_tokens: MaxTokens = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Show each step of a run: its nodes, kernel, kind, time and roofline, and why it is not in int8."""
-    session = InferenceSession(model_path(model), threads=threads)
-    feeds = given_or_generated(session, inputs, sizes, seed)
+    path = model_path(model)
+    session = InferenceSession(path, threads=threads)
+    how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
+    feeds = given_or_generated(session, inputs, sizes, seed, how)
     steps = session.explain(feeds)
     total = sum(step.seconds for step in steps)
     shares = [step.seconds / total if total else 0.0 for step in steps]

@@ -2,65 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from exact8.graph.model import quoted
 from exact8.numerics import Array
-from exact8.onnx.feeds import listed
+from exact8.quantizer.data import Preparation, names_arrays, open_samples
+from exact8.quantizer.data.arrays import stored_arrays
 from exact8.session import InferenceSession
 
-_SIGNATURES = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
+_SIDES = re.compile(r"(\d{1,9})(?:[x,](\d{1,9}))?")
 
 
-def load_inputs(session: InferenceSession, arguments: Sequence[str] | None) -> dict[str, Array]:
-    """Arrays without a name go, in order, to the inputs that nothing else names. The session checks the result."""
+def load_inputs(session: InferenceSession, arguments: Sequence[str] | None, how: Preparation) -> dict[str, Array]:
+    """Arrays as they are, or the first feed of images or text. The session checks the result."""
+    if arguments and not names_arrays(arguments):
+        return next(iter(open_samples(arguments, session.get_inputs(), how)))
     names = [port.name for port in session.get_inputs()]
-    known = names + [port.name for port in session.get_overridable_initializers()]
-    feeds: dict[str, Array] = {}
-    unnamed: list[Array] = []
-    for argument in arguments or ():
-        for name, array in _arrays_of(argument, known):
-            if name is None:
-                unnamed.append(array)
-            elif name in feeds:
-                raise ValueError(f"input {quoted(name)} is given twice")
-            else:
-                feeds[name] = array
-    free = [name for name in names if name not in feeds]
-    if len(unnamed) > len(free):
-        raise ValueError(f"there are more arrays than inputs; the model's inputs are {listed(names)}")
-    return feeds | dict(zip(free, unnamed, strict=False))
+    optional = [port.name for port in session.get_overridable_initializers()]
+    return {name: array.whole() for name, array in stored_arrays(arguments or (), names, optional).items()}
 
 
-def _arrays_of(argument: str, names: Sequence[str]) -> Iterator[tuple[str | None, Array]]:
-    """Both a name and a path may hold "=", so the model's names decide where the name ends."""
-    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
-    if name is None and "=" in argument and not Path(argument).exists():
-        raise ValueError(f"{quoted(argument)} names neither a file nor an input; the inputs are {listed(names)}")
-    path = Path(argument if name is None else argument[len(name) + 1 :])
-    arrays = _read(path)
-    if name is None:
-        yield from arrays.items()
-    elif name in arrays or len(arrays) == 1:
-        yield name, arrays[name] if name in arrays else next(iter(arrays.values()))
-    else:
-        raise ValueError(f"{quoted(str(path))} has no array {quoted(name)}; it has {listed(arrays)}")
+def preparation(
+    model: Path, size: str | None, mean: str | None, std: str | None, tokenizer: Path | None, max_tokens: int | None
+) -> Preparation:
+    sides = None
+    if size is not None:
+        if not (match := _SIDES.fullmatch(size)):
+            raise ValueError(f"--image-size {quoted(size)} is neither SIDE nor HEIGHTxWIDTH")
+        sides = int(match[1]), int(match[2] or match[1])
+    return Preparation(model, sides, _numbers("--mean", mean), _numbers("--std", std), tokenizer, max_tokens)
 
 
-def _read(path: Path) -> dict[str | None, Array]:
-    """The one array of an .npy file has no name. Nothing is ever unpickled."""
-    label = quoted(str(path))
-    with path.open("rb") as file:
-        if not file.peek().startswith(_SIGNATURES):
-            raise ValueError(f"{label} is not an .npy or .npz file")
-        try:
-            loaded = np.load(file, allow_pickle=False)
-            arrays = {None: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except Exception as error:  # Damage surfaces in zipfile, zlib, tokenize and ast, each with its own types.
-            raise ValueError(f"{label} cannot be read: {error}") from None
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise ValueError(f"{label} holds something other than arrays")
-    return arrays
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{option} {quoted(str(text))} is not a number, or numbers with commas between") from None

@@ -15,9 +15,10 @@ from exact8.graph.model import quoted
 from exact8.numerics import Array
 from exact8.session import InferenceSession
 
-from .inputs import load_inputs
+from .batches import run_all
+from .inputs import preparation
 from .models import model_path
-from .options import Inputs, Json, Model, Threads
+from .options import ImageSize, Inputs, Json, MaxTokens, Mean, Model, Std, Threads, Tokenizer
 from .output import print_fields, print_json, print_table
 
 _SHOWN_VALUES = 6
@@ -27,15 +28,22 @@ def run(
     model: Model,
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
+    image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
+    tokenizer: Tokenizer = None,
+    max_tokens: MaxTokens = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Run a model on arrays from files, and summarise or save its outputs."""
+    """Run a model on arrays, images or text, and summarise or save its outputs."""
     if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
         raise ValueError(f"--output {quoted(str(output))} must name an .npz file in a folder that exists")
-    session = InferenceSession(model_path(model), threads=threads)
+    path = model_path(model)
+    session = InferenceSession(path, threads=threads)
     names = [port.name for port in session.get_outputs()]
-    arrays = dict(zip(names, session.run(None, load_inputs(session, inputs)), strict=True))
+    how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
+    arrays = dict(zip(names, run_all(session, inputs or (), how), strict=True))
     if output:
         _save(output, arrays)
     summaries = [_summary(name, array) for name, array in arrays.items()]

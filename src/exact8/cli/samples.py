@@ -11,12 +11,12 @@ from exact8.graph.model import quoted
 from exact8.graph.trace import check_size
 from exact8.numerics import Array, DType, Shape
 from exact8.onnx.feeds import listed
-from exact8.onnx.types import DTYPES, type_name
+from exact8.quantizer.data import Preparation
+from exact8.quantizer.data.samples import dtype_of
 from exact8.session import InferenceSession, NodeArg
 
 from .inputs import load_inputs
 
-_DTYPES = {type_name(dtype): dtype for dtype in DTYPES.values()}
 _SIZE = re.compile(r"(.+)=(\d{1,18}(?:,\d{1,18})*)", re.DOTALL)
 _LENGTH, _CHANNELS, _SIDE = 128, 3, 224
 _TOKENS = 100
@@ -24,10 +24,14 @@ _TOKENS = 100
 
 
 def given_or_generated(
-    session: InferenceSession, arguments: Sequence[str] | None, sizes: Sequence[str] | None, seed: int
+    session: InferenceSession,
+    arguments: Sequence[str] | None,
+    sizes: Sequence[str] | None,
+    seed: int,
+    how: Preparation | None = None,
 ) -> dict[str, Array]:
     """The inputs in the named files, and generated ones for the rest, whose named axes agree with them."""
-    feeds, ports = load_inputs(session, arguments), session.get_inputs()
+    feeds, ports = load_inputs(session, arguments, how or Preparation()), session.get_inputs()
     missing = [port for port in ports if port.name not in feeds]
     axes, shapes = _parse_sizes(sizes or (), missing)
     shapes |= {name: array.shape for name, array in feeds.items()}
@@ -37,7 +41,7 @@ def given_or_generated(
                 axes.setdefault(axis, size)
     random = np.random.default_rng(seed)
     for port in missing:
-        dtype, shape = _DTYPES[port.type], shapes.get(port.name) or _shape(port, axes)
+        dtype, shape = dtype_of(port), shapes.get(port.name) or _shape(port, axes)
         try:
             check_size(dtype, shape)
         except ValueError as error:

@@ -1,0 +1,204 @@
+"""Runs a float model and a quantized one side by side, a feed at a time."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from exact8.graph.engine import Engine
+from exact8.graph.model import Graph, quoted
+from exact8.isa import current_isa
+from exact8.numerics import Array
+from exact8.onnx.feeds import checked_feeds, listed
+from exact8.onnx.reader import read_model
+from exact8.onnx.source import Source, open_source
+from exact8.runtime import resolve_threads
+
+from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, Histogram, LayerError, ModelFacts, OutputError
+from .pairing import Layer, Pairing, ports
+from .saturation import saturating_weights
+from .tallies import Noise, OutputTally, Spread
+
+_TIMED_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 1.0, 3, 100
+_REASONS = {
+    FLOAT: "the file keeps its weights in float32",
+    UNMATCHED: "the int8 file has no tensor with the name of its output",
+}
+
+_Feed: TypeAlias = Mapping[str, Array]
+_Pass: TypeAlias = Callable[[str], Iterable[_Feed]]
+"""Goes through the checked feeds once, and reports its progress under the given name."""
+
+
+class Feeds(Protocol):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[_Feed]: ...
+
+
+def compare_models(
+    float_path: Path,
+    int8_path: Path,
+    feeds: Feeds,
+    *,
+    threads: int | None = None,
+    reasons: Mapping[str, str] | None = None,
+    notes: Sequence[str] = (),
+    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+) -> Comparison:
+    """`reasons` says, by the names of nodes, why they stayed in float. The feeds are read three times."""
+    if not len(feeds):
+        raise ValueError("there is no data to compare the models on")
+    threads = resolve_threads(threads)
+    progress("Loading both models", 0, 1)
+    (float_graph, float_bytes), (int8_graph, int8_bytes) = _read(float_path), _read(int8_path)
+    _check_ports(float_graph, int8_graph)
+    int8_graph = replace(int8_graph, outputs=float_graph.outputs)
+    pairing = Pairing(float_graph, int8_graph)
+
+    def each_feed(stage: str) -> Iterator[_Feed]:
+        for done, feed in enumerate(feeds):
+            progress(stage, done, len(feeds))
+            yield _checked(feed, done, float_graph, int8_graph)
+
+    first = _checked(next(iter(feeds)), 0, float_graph, int8_graph)
+    engines = [Engine(graph, threads) for graph in (float_graph, int8_graph)]
+    outputs = _output_errors(engines, [port.name for port in float_graph.outputs], each_feed)
+    progress("Timing", 0, 1)
+    float_seconds, int8_seconds = _median_seconds(engines, first)
+    time_shares = _time_shares(engines[1], first)
+    engines.clear()
+    comparison = Comparison(
+        ModelFacts(str(float_path), float_bytes, float_seconds),
+        ModelFacts(str(int8_path), int8_bytes, int8_seconds),
+        current_isa().name,
+        threads,
+        len(feeds),
+        {name: list(array.shape) for name, array in first.items()},
+        outputs,
+        _layer_errors(pairing, threads, each_feed, reasons or {}),
+        saturating_weights(pairing.int8),
+        time_shares,
+        list(notes),
+    )
+    worst = {layer.name for layer in comparison.worst_layers(WORST_LAYERS)}
+    histograms = _histograms(pairing, [each for each in pairing.matched if each.node.name in worst], threads, each_feed)
+    layers = [replace(layer, histograms=histograms.get(layer.name, [])) for layer in comparison.layers]
+    return replace(comparison, layers=layers)
+
+
+class _WeighedSource(Source):
+    def size(self) -> int:
+        """With the external data that has been read."""
+        return len(self.data) + sum(map(len, self._by_file.values()))
+
+
+def _read(path: Path) -> tuple[Graph, int]:
+    source = _WeighedSource(**vars(open_source(path)))
+    return read_model(source).graph, source.size()
+
+
+def _check_ports(float_graph: Graph, int8_graph: Graph) -> None:
+    for role in ("inputs", "outputs"):
+        before, after = (sorted(port.name for port in getattr(graph, role)) for graph in (float_graph, int8_graph))
+        if before != after:
+            raise ValueError(f"the models have different {role}: {listed(before)} against {listed(after)}")
+
+
+def _checked(feed: _Feed, index: int, *graphs: Graph) -> _Feed:
+    for graph in graphs:
+        feed = checked_feeds(feed, graph, {port.name: replace(port, shape=port.shape or None) for port in graph.inputs})
+    for name, array in feed.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise ValueError(f"input {quoted(name)} has NaN in feed {index + 1}")
+    return feed
+
+
+def _output_errors(engines: Sequence[Engine], names: Sequence[str], each_feed: _Pass) -> list[OutputError]:
+    tallies = [OutputTally(name) for name in names]
+    for feed in each_feed("Comparing outputs"):
+        for tally, expected, actual in zip(tallies, engines[0].run(feed), engines[1].run(feed), strict=True):
+            tally.add(expected, actual)
+    return [tally.result() for tally in tallies]
+
+
+def _median_seconds(engines: Sequence[Engine], feed: _Feed) -> list[float]:
+    """In turns, so that a drift in the machine's speed falls on both."""
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _TIMED_SECONDS
+    while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
+        rounds.append([])
+        for engine in engines:
+            engine.run(feed)  # Wakes its threads and refills the caches.
+            start = time.perf_counter()
+            engine.run(feed)
+            rounds[-1].append(time.perf_counter() - start)
+    return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
+
+
+def _time_shares(engine: Engine, feed: _Feed) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for step in engine.explain(feed):
+        seconds[step.kind] += step.seconds
+    total = sum(seconds.values())
+    return {kind: seconds[kind] / total for kind in sorted(seconds, key=lambda kind: -seconds[kind]) if total}
+
+
+def _probe(graph: Graph, names: Iterable[str], threads: int) -> Callable[[_Feed], dict[str, Array]]:
+    wanted = list(dict.fromkeys(names))
+    engine = Engine(replace(graph, outputs=ports(wanted)), threads)
+    return lambda feed: dict(zip(wanted, engine.run(feed), strict=True))
+
+
+def _layer_errors(pairing: Pairing, threads: int, each_feed: _Pass, reasons: Mapping[str, str]) -> list[LayerError]:
+    tallies = {layer.node: (Noise(), Noise()) for layer in pairing.matched}
+    if tallies:
+        isolated = pairing.isolating_graph()
+        ends = [layer.chain[-1] for layer in pairing.matched]
+        reference = _probe(pairing.float.graph, ends + [port.name for port in isolated.inputs], threads)
+        alone, together = Engine(isolated, threads), Engine(pairing.accumulating_graph(), threads)
+        for feed in each_feed("Comparing layers"):
+            values = reference(feed)
+            for side, (engine, inputs) in enumerate(((alone, values), (together, feed))):
+                for pair, end, actual in zip(tallies.values(), ends, engine.run(inputs), strict=True):
+                    pair[side].add(values[end], actual)
+    errors = []
+    for layer in pairing.layers:
+        own, accumulated = [noise.sqnr() for noise in tallies.get(layer.node, ())] or (None, None)
+        reason = _REASONS.get(layer.scheme, "")
+        reason = reasons.get(layer.node.name, reason) if layer.scheme == FLOAT else reason
+        errors.append(LayerError(layer.node.name, layer.node.op, layer.scheme, reason, own, accumulated))
+    return errors
+
+
+def _histograms(
+    pairing: Pairing, layers: Sequence[Layer], threads: int, each_feed: _Pass
+) -> dict[str, list[Histogram]]:
+    if not layers:
+        return {}
+    tensors = {layer.node.name: _roles(pairing, layer) for layer in layers}
+    spreads = {name: Spread() for roles in tensors.values() for name in roles.values()}
+    reference = _probe(pairing.float.graph, spreads, threads)
+    for index, feed in enumerate(each_feed("Measuring the worst layers")):
+        for name, array in reference(feed).items():
+            if not index or name in pairing.float.varying:
+                spreads[name].add(array)
+    return {
+        layer: [
+            Histogram(role, spreads[name].low, spreads[name].high, counts, pairing.int8_range(name))
+            for role, name in roles.items()
+            if (counts := spreads[name].counts())
+        ]
+        for layer, roles in tensors.items()
+    }
+
+
+def _roles(pairing: Pairing, layer: Layer) -> dict[str, str]:
+    weights, data = sorted(layer.node.inputs[:2], key=lambda name: name in pairing.float.varying)
+    return ({} if layer.is_table else {"input": data}) | {"weights": weights, "output": layer.chain[-1]}

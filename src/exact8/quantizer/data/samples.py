@@ -1,0 +1,83 @@
+"""What every kind of data becomes, and the settings for preparing it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from exact8.numerics import Array, DType
+from exact8.onnx.types import DTYPES, type_name
+from exact8.session import NodeArg
+
+Feed: TypeAlias = dict[str, Array]
+Batches: TypeAlias = Sequence[Sequence[int]]
+
+_DTYPES = {type_name(dtype): dtype for dtype in DTYPES.values()}
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What is left out is taken from the model and the files beside it."""
+
+    model: Path | None = None
+    image_size: tuple[int, int] | None = None
+    """Height and width."""
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    tokenizer: Path | None = None
+    max_tokens: int | None = None
+
+    def beside_model(self, name: str) -> Path | None:
+        """Repositories on the Hugging Face Hub keep their models one folder down, in `onnx`."""
+        if self.model is None:
+            return None
+        folder = self.model.absolute().parent
+        folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
+        return next((each / name for each in folders if (each / name).is_file()), None)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Feeds that are read anew, one at a time, on each iteration.
+
+    A feed has one sample, or as many as the model's fixed batch size. Repeats fill up the last feed.
+    """
+
+    read: Callable[[Batches], Iterator[Feed]]
+    indices: Sequence[int]
+    batch: int = 1
+    notes: Sequence[str] = ()
+    """What was assumed, skipped or cut."""
+
+    def __len__(self) -> int:
+        return -(-len(self.indices) // self.batch)
+
+    def __iter__(self) -> Iterator[Feed]:
+        groups = [self.indices[start : start + self.batch] for start in range(0, len(self.indices), self.batch)]
+        return self.read([[group[slot % len(group)] for slot in range(self.batch)] for group in groups])
+
+    def at_most(self, count: int) -> Samples:
+        """Evenly spaced, because neighbours tend to be alike."""
+        total = len(self.indices)
+        if total <= count:
+            return self
+        return replace(self, indices=[self.indices[step * total // count] for step in range(count)])
+
+
+def dtype_of(port: NodeArg) -> DType:
+    return _DTYPES[port.type]
+
+
+def fixed_size(port: NodeArg, axis: int) -> int | None:
+    size = port.shape[axis] if axis < len(port.shape) else None
+    return size if isinstance(size, int) else None
+
+
+def optional_module(module: str, package: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ValueError(f"reading {extra} needs exact8's `{extra}` extra: pip install {package}") from None
