@@ -232,3 +232,64 @@ def test_hub_failures(command, hub, monkeypatch):
     assert [file for _, file, _ in hub] == ["none.onnx", "onnx/m.onnx"]
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "`hub` extra" in command("info hf://owner/repo/onnx/m.onnx", fails=True)
+
+
+@pytest.fixture
+def dense():
+    model = parse("(float[2, 32] x) => (float[2, 16] y) { y = MatMul(x, w) }")
+    random = np.random.default_rng(0)
+    weights, rows = random.standard_normal((32, 16), np.float32), random.standard_normal((5, 32), np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(weights, "w"))
+    model.graph.node[0].name = f"<script>{HOSTILE}"
+    onnx.save(model, "f.onnx")
+    np.save("x.npy", rows)
+    return rows @ weights
+
+
+def test_run_splits_arrays_for_a_fixed_batch(command, dense):
+    command("run f.onnx x.npy -o y.npz")
+    with np.load("y.npz") as saved:
+        np.testing.assert_allclose(saved["y"], dense, atol=1e-4)
+
+
+def test_quantize_and_compare_agree_and_escape_names(command, dense):
+    report = command("quantize f.onnx -o q.onnx --calibration x.npy --min-sqnr 20 --json")
+    assert (report["goal_met"], report["feeds"], report["saturation"]) == (True, 3, [])
+    assert report["int8_model"]["bytes"] == Path("q.onnx").stat().st_size
+    printed, page = command("compare f.onnx q.onnx x.npy --report r.html"), Path("r.html").read_text("utf-8")
+    for text in (printed, page):
+        assert f"{report['outputs'][0]['sqnr']:.1f} dB" in text
+        assert r"[/red]:smile:\x1b[2J\nx" in text
+    assert ("<script" in page, "&lt;script&gt;" in page, page.count("<svg")) == (False, True, 4)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize f.onnx -o f.onnx", "would overwrite"),
+        ("quantize f.onnx -o x.npy --calibration x=x.npy", "would overwrite"),
+        ("quantize f.onnx -o q.html --report q.html", "would overwrite"),
+        ("quantize f.onnx -o q.onnx --min-sqnr 20", "needs --calibration"),
+        ("compare f.onnx f.onnx --report f.onnx", "must name an .html file"),
+        ("compare f.onnx m.onnx", "different inputs"),
+        ("compare f.onnx f.onnx x.npy --mean red", "--mean"),
+    ],
+)
+def test_quantize_and_compare_refuse_before_writing(command, dense, line, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in command(line, fails=True)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("line", ["quantize f.onnx -o q.onnx", "compare f.onnx f.onnx --report r.html"])
+def test_an_interrupt_leaves_no_file(dense, monkeypatch, line):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    before = set(Path().iterdir())
+    monkeypatch.setattr("exact8.quantizer.writing.os", types.SimpleNamespace(fsync=interrupt))
+    monkeypatch.setattr(sys, "argv", ["exact8", *line.split()])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with pytest.raises(SystemExit) as stop:
+        main()
+    assert (stop.value.code, set(Path().iterdir())) == (130, before)

@@ -17,11 +17,12 @@ from exact8.graph.model import Graph, quoted
 from exact8.isa import current_isa
 from exact8.numerics import Array
 from exact8.onnx.feeds import checked_feeds, listed
-from exact8.onnx.reader import read_model
+from exact8.onnx.reader import Model, read_model
 from exact8.onnx.source import Source, open_source
 from exact8.runtime import resolve_threads
 
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, Histogram, LayerError, ModelFacts, OutputError
+from .gains import channel_gains
 from .pairing import Layer, Pairing, ports
 from .saturation import saturating_weights
 from .tallies import Noise, OutputTally, Spread
@@ -57,10 +58,12 @@ def compare_models(
         raise ValueError("there is no data to compare the models on")
     threads = resolve_threads(threads)
     progress("Loading both models", 0, 1)
-    (float_graph, float_bytes), (int8_graph, int8_bytes) = _read(float_path), _read(int8_path)
+    (float_model, float_bytes), (int8_model, int8_bytes) = _read(float_path), _read(int8_path)
+    float_graph, int8_graph = float_model.graph, int8_model.graph
     _check_ports(float_graph, int8_graph)
     int8_graph = replace(int8_graph, outputs=float_graph.outputs)
     pairing = Pairing(float_graph, int8_graph)
+    gains = channel_gains(pairing) if int8_model.metadata.producer_name == "exact8" else {}
 
     def each_feed(stage: str) -> Iterator[_Feed]:
         for done, feed in enumerate(feeds):
@@ -82,13 +85,14 @@ def compare_models(
         len(feeds),
         {name: list(array.shape) for name, array in first.items()},
         outputs,
-        _layer_errors(pairing, threads, each_feed, reasons or {}),
+        _layer_errors(pairing, gains, threads, each_feed, reasons or {}),
         saturating_weights(pairing.int8),
         time_shares,
         list(notes),
     )
     worst = {layer.name for layer in comparison.worst_layers(WORST_LAYERS)}
-    histograms = _histograms(pairing, [each for each in pairing.matched if each.node.name in worst], threads, each_feed)
+    shown = [layer for layer in pairing.matched if layer.node.name in worst]
+    histograms = _histograms(pairing, shown, gains, threads, each_feed)
     layers = [replace(layer, histograms=histograms.get(layer.name, [])) for layer in comparison.layers]
     return replace(comparison, layers=layers)
 
@@ -99,9 +103,9 @@ class _WeighedSource(Source):
         return len(self.data) + sum(map(len, self._by_file.values()))
 
 
-def _read(path: Path) -> tuple[Graph, int]:
+def _read(path: Path) -> tuple[Model, int]:
     source = _WeighedSource(**vars(open_source(path)))
-    return read_model(source).graph, source.size()
+    return read_model(source), source.size()
 
 
 def _check_ports(float_graph: Graph, int8_graph: Graph) -> None:
@@ -156,7 +160,9 @@ def _probe(graph: Graph, names: Iterable[str], threads: int) -> Callable[[_Feed]
     return lambda feed: dict(zip(wanted, engine.run(feed), strict=True))
 
 
-def _layer_errors(pairing: Pairing, threads: int, each_feed: _Pass, reasons: Mapping[str, str]) -> list[LayerError]:
+def _layer_errors(
+    pairing: Pairing, gains: Mapping[str, Array], threads: int, each_feed: _Pass, reasons: Mapping[str, str]
+) -> list[LayerError]:
     tallies = {layer.node: (Noise(), Noise()) for layer in pairing.matched}
     if tallies:
         isolated = pairing.isolating_graph()
@@ -165,9 +171,10 @@ def _layer_errors(pairing: Pairing, threads: int, each_feed: _Pass, reasons: Map
         alone, together = Engine(isolated, threads), Engine(pairing.accumulating_graph(), threads)
         for feed in each_feed("Comparing layers"):
             values = reference(feed)
-            for side, (engine, inputs) in enumerate(((alone, values), (together, feed))):
+            scaled = {name: value * gains[name] if name in gains else value for name, value in values.items()}
+            for side, (engine, inputs) in enumerate(((alone, scaled), (together, feed))):
                 for pair, end, actual in zip(tallies.values(), ends, engine.run(inputs), strict=True):
-                    pair[side].add(values[end], actual)
+                    pair[side].add(values[end], actual / gains[end] if end in gains else actual)
     errors = []
     for layer in pairing.layers:
         own, accumulated = [noise.sqnr() for noise in tallies.get(layer.node, ())] or (None, None)
@@ -178,7 +185,7 @@ def _layer_errors(pairing: Pairing, threads: int, each_feed: _Pass, reasons: Map
 
 
 def _histograms(
-    pairing: Pairing, layers: Sequence[Layer], threads: int, each_feed: _Pass
+    pairing: Pairing, layers: Sequence[Layer], gains: Mapping[str, Array], threads: int, each_feed: _Pass
 ) -> dict[str, list[Histogram]]:
     if not layers:
         return {}
@@ -189,9 +196,10 @@ def _histograms(
         for name, array in reference(feed).items():
             if not index or name in pairing.float.varying:
                 spreads[name].add(array)
+    ranges = {name: pairing.int8_range(name) for name in spreads if name not in gains}
     return {
         layer: [
-            Histogram(role, spreads[name].low, spreads[name].high, counts, pairing.int8_range(name))
+            Histogram(role, spreads[name].low, spreads[name].high, counts, ranges.get(name))
             for role, name in roles.items()
             if (counts := spreads[name].counts())
         ]

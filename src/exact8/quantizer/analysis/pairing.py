@@ -62,7 +62,8 @@ class Pairing:
 
     def isolating_graph(self) -> Graph:
         """The matched layers side by side. Its inputs are tensors of the float graph, under their names there."""
-        nodes, inputs, outputs = [], {}, []
+        inputs: dict[str, None] = {}
+        nodes, outputs = [], []
         for index, layer in enumerate(self.matched):
             inside, cuts = self._slice(layer.chain)
             end = self._reading(layer.chain[-1], f"{_OWN}{index}")
@@ -81,6 +82,9 @@ class Pairing:
             outputs.append(end.name)
         constants = {name: value for name, value in self.int8.graph.constants.items() if name not in inputs}
         return Graph(nodes, constants, ports(list(inputs)), ports(outputs))
+
+    def nodes_of(self, layer: Layer) -> list[Node]:
+        return self._slice(layer.chain)[0]
 
     def int8_range(self, name: str) -> tuple[float, float] | None:
         if (codes := self._codes.get(name)) is None:

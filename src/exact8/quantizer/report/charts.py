@@ -31,7 +31,11 @@ def error_chart(layers: Sequence[LayerError], ranks: Mapping[str, int]) -> Marku
     for level in range(low, high + 1, 5 if high - low <= 20 else 10):
         parts.append(tag("line", x1=0, x2="100%", y1=y(level), y2=y(level), class_="grid"))
         parts.append(tag("text", f"{level} dB", x=-8, y=y(level) + 4, text_anchor="end"))
-    path = [(x(i), y(each.accumulated_sqnr)) for i, each in enumerate(layers) if each.accumulated_sqnr is not None]
+    path = [
+        (x(i), y(each.accumulated_sqnr or 0.0))
+        for i, each in enumerate(layers)
+        if each.accumulated_sqnr not in (None, math.inf)
+    ]
     parts += [tag("line", x1=a[0], y1=a[1], x2=b[0], y2=b[1], class_="total") for a, b in itertools.pairwise(path)]
     parts += [tag("circle", cx=left, cy=top, r=2, class_="total") for left, top in path]
     for index, layer in enumerate(layers):
@@ -49,19 +53,21 @@ def error_chart(layers: Sequence[LayerError], ranks: Mapping[str, int]) -> Marku
 
 def histogram_chart(histogram: Histogram) -> Markup:
     """Counts are on a log scale, where outliers show. A band marks what the int8 codes cover."""
-    low, high = histogram.low, histogram.high
-    parts = []
-    if histogram.int8_range and high > low:
-        start, end = (min(max((edge - low) / (high - low), 0), 1) for edge in histogram.int8_range)
+    edges = (histogram.low, histogram.high, *(histogram.int8_range or ()))
+    low, high = min(edges), max(edges)
+    whole, parts = high - low or 1.0, []
+    if histogram.int8_range:
+        start, end = ((edge - low) / whole for edge in histogram.int8_range)
         parts.append(
             tag("rect", x=percent(start), width=percent(max(end - start, 0)), height=_BARS_HEIGHT, class_="band")
         )
-    tallest, width = math.log1p(max(histogram.counts)), 1 / len(histogram.counts)
+    tallest, left = math.log1p(max(histogram.counts)), (histogram.low - low) / whole
+    width = (histogram.high - histogram.low) / whole / len(histogram.counts) or 0.01
     for index, count in enumerate(histogram.counts):
         if count:
             height = math.log1p(count) / tallest * (_BARS_HEIGHT - 4)
-            place = {"x": percent(index * width), "y": _BARS_HEIGHT - height}
-            parts.append(tag("rect", **place, width=percent(width * 0.85), height=height, class_="bar"))
+            place = {"x": percent(left + index * width), "y": _BARS_HEIGHT - height}
+            parts.append(tag("rect", **place, width=percent(width), height=height, class_="bar"))
     parts.append(tag("line", x1=0, x2="100%", y1=_BARS_HEIGHT, y2=_BARS_HEIGHT, class_="grid"))
     parts.append(tag("text", f"{low:.3g}", x=0, y=_BARS_HEIGHT + 15))
     parts.append(tag("text", f"{high:.3g}", x="100%", y=_BARS_HEIGHT + 15, text_anchor="end"))

@@ -49,7 +49,7 @@ def _overview(comparison: Comparison) -> Iterator[Markup]:
     yield tag("h2", "Outputs")
     yield _table(summary.outputs_table(comparison))
     yield _faint("SQNR is the float signal's power over the error's. Higher is better: 6 dB more is half the error.")
-    yield _faint(" ".join([summary.setting(comparison), *comparison.notes]))
+    yield _faint(" ".join([summary.setting(comparison), *comparison.notes]).replace("`", ""))
 
 
 def _layers(comparison: Comparison) -> Iterator[Markup]:
@@ -75,8 +75,8 @@ def _layer_card(rank: int, layer: LayerError) -> Markup:
     own, accumulated = summary.decibels(layer.own_sqnr), summary.decibels(layer.accumulated_sqnr)
     figures = []
     for histogram in layer.histograms:
-        covered = ", codes cover {:.3g} to {:.3g}".format(*histogram.int8_range) if histogram.int8_range else ""
-        figures.append(tag("figure", histogram_chart(histogram), tag("figcaption", histogram.role.title() + covered)))
+        caption = f"{histogram.role.title()}: {summary.span(histogram)}"
+        figures.append(tag("figure", histogram_chart(histogram), tag("figcaption", caption)))
     facts = _faint(f"{layer.op}, {layer.scheme}. Own {own}, accumulated {accumulated}.")
     return tag("section", tag("h3", f"{rank}. {layer.name}"), facts, tag("div", *figures, class_="row"), class_="card")
 

@@ -1,0 +1,103 @@
+"""Recovers the factors by which exact8's quantizer rescaled the channels of tensors, whose names it keeps."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from exact8.graph.model import Node
+from exact8.numerics import Array
+
+from .pairing import Layer, Pairing
+from .wiring import Wiring
+
+_PASS_ON = frozenset(
+    {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add", "BatchNormalization"}
+)
+_SCALE_BY_CONSTANT = frozenset({"Mul", "LayerNormalization", "RMSNormalization"})
+_ROUNDING = 0.05
+"""Factors that are all this close to 1 come from the rounding of the weights that they were fitted to."""
+
+
+def channel_gains(pairing: Pairing) -> dict[str, Array]:
+    """For each rescaled tensor, the int8 model's values over the float model's, shaped to broadcast."""
+    gains: dict[str, Array] = {}
+    layers = {layer.node: layer for layer in pairing.matched if not layer.is_table}
+    for node in pairing.float.graph.nodes:
+        gain = next((gains[name] for name in node.inputs if name in gains), None)
+        if node in layers:
+            gain = _fitted(pairing, layers[node], gain)
+        elif node.op in _SCALE_BY_CONSTANT:
+            gain = _constant_ratio(pairing, node)
+        elif node.op == "Flatten" and gain is not None:
+            gain = gain.ravel()
+        elif node.op not in _PASS_ON:
+            gain = None
+        if gain is not None:
+            gains[node.outputs[0]] = gain.astype(np.float32)
+    return gains
+
+
+def _fitted(pairing: Pairing, layer: Layer, input_gain: Array | None) -> Array | None:
+    """By least squares, from the weights of each output channel."""
+    node, before = layer.node, _float_weights(pairing.float, layer)
+    after = _rounded_weights(pairing.int8, pairing.nodes_of(layer))
+    if before is None or after is None or before.shape != after.shape:
+        return None
+    groups = node.attributes.get("group", 1)
+    grouped = (groups, len(before) // groups, before.shape[1], -1)
+    factor = 1 if input_gain is None else input_gain.reshape(groups, 1, -1, 1)
+    products = (after.reshape(grouped) * factor * before.reshape(grouped)).sum((2, 3), dtype=np.float64)
+    gain = _ratio(products, np.square(before).reshape(grouped).sum((2, 3), dtype=np.float64))
+    return None if np.abs(gain - 1).max() < _ROUNDING else gain.reshape(-1, *(1,) * (before.ndim - 2))
+
+
+def _float_weights(model: Wiring, layer: Layer) -> Array | None:
+    """With the output channels first, and a batch normalisation folded in."""
+    node, weights = layer.node, _constant(model, layer.node.inputs[1])
+    if weights is None or weights.ndim < 2:
+        return None
+    if node.op != "Conv" and not node.attributes.get("transB"):
+        weights = weights.T
+    factor = np.asarray(node.attributes.get("alpha", 1), np.float32)
+    for norm in filter(None, (model.producer(name, "BatchNormalization") for name in layer.chain)):
+        scale, variance = _constant(model, norm.inputs[1]), _constant(model, norm.inputs[4])
+        if scale is not None and variance is not None and len(scale) == len(weights):
+            factor = factor * scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+    return np.asarray(weights * factor.reshape(-1, *(1,) * (weights.ndim - 1)))
+
+
+def _rounded_weights(model: Wiring, nodes: list[Node]) -> Array | None:
+    """Laid out likewise, with the factors that the layer applies to its input folded in."""
+    constants, smoothing, codes = model.graph.constants, np.ones(()), None
+    for node in nodes:
+        read = [constants[name] for name in node.inputs if name in constants]
+        if node.op == "DequantizeLinear" and read and read[0].ndim > 1:
+            return np.asarray(read[0] * read[1].reshape(-1, *(1,) * (read[0].ndim - 1)))
+        if node.op == "MatMulInteger" and read:
+            codes = read[0]
+        elif node.op == "Mul" and read:
+            if codes is not None:
+                return np.asarray((codes * read[0]).T * smoothing)
+            smoothing = read[0]
+    return None
+
+
+def _constant_ratio(pairing: Pairing, node: Node) -> Array | None:
+    twin = pairing.int8.producer(node.outputs[0], node.op)
+    for own, other in zip(node.inputs[:2], twin.inputs if twin else (), strict=False):
+        before, after = _constant(pairing.float, own), _constant(pairing.int8, other)
+        if own != other and before is not None and after is not None and before.size in (1, after.size):
+            return _ratio(after, before)
+    return None
+
+
+def _constant(model: Wiring, name: str) -> Array | None:
+    while source := model.producer(name, "Identity"):
+        name = source.inputs[0]
+    return model.graph.constants.get(name)
+
+
+def _ratio(after: Array, before: Array) -> Array:
+    with np.errstate(all="ignore"):
+        ratio = after / before
+        return np.where(np.isfinite(ratio) & (ratio > 0), ratio, 1)
