@@ -105,3 +105,13 @@ def test_smoothing_that_was_folded_away_is_not_counted_as_error(tmp_path):
     quantize_model(tmp_path / "a", tmp_path / "b", feeds)
     result = compare_models(tmp_path / "a", tmp_path / "b", feeds)
     assert [(layer.scheme, layer.own_sqnr > 35) for layer in result.layers] == [("dynamic per row", True)] * 2
+
+
+def test_a_rescaled_channel_that_is_only_its_bias_is_not_counted_as_error(tmp_path):
+    text = "(float[1, 4, 6, 6] x) => (float[1, 8, 4, 4] y) { a = Conv(x, u, bias)  b = Relu(a)  y = Conv(b, v) }"
+    u, bias = normal(8, 4, 3, 3) / 6, np.float32([20, 0, 0, 0, 0, 0, 0, 0])
+    u[0] *= 1e-12
+    onnx.save(model(text, u=u, bias=bias, v=normal(8, 8, 1, 1)), tmp_path / "a")
+    feeds = [{"x": normal(1, 4, 6, 6)} for _ in range(4)]
+    quantize_model(tmp_path / "a", tmp_path / "b", feeds)
+    assert min(layer.own_sqnr for layer in compare_models(tmp_path / "a", tmp_path / "b", feeds).layers) > 30

@@ -14,6 +14,8 @@ _PASS_ON = frozenset(
     {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add", "BatchNormalization"}
 )
 _SCALE_BY_CONSTANT = frozenset({"Mul", "LayerNormalization", "RMSNormalization"})
+_DEAD = 1e-3
+"""Weights this small beside their bias are mostly rounded away, so only the bias shows the factor."""
 _ROUNDING = 0.05
 """Factors that are all this close to 1 come from the rounding of the weights that they were fitted to."""
 
@@ -48,7 +50,22 @@ def _fitted(pairing: Pairing, layer: Layer, input_gain: Array | None) -> Array |
     factor = 1 if input_gain is None else input_gain.reshape(groups, 1, -1, 1)
     products = (after.reshape(grouped) * factor * before.reshape(grouped)).sum((2, 3), dtype=np.float64)
     gain = _ratio(products, np.square(before).reshape(grouped).sum((2, 3), dtype=np.float64))
+    if biases := _biases(pairing, layer):
+        is_dead = np.abs(before).reshape(len(before), -1).sum(1) < _DEAD * np.abs(biases[0])
+        gain = np.where(is_dead, _ratio(biases[1], biases[0]), gain.ravel())
     return None if np.abs(gain - 1).max() < _ROUNDING else gain.reshape(-1, *(1,) * (before.ndim - 2))
+
+
+def _biases(pairing: Pairing, layer: Layer) -> tuple[Array, Array] | None:
+    """A convolution's, before and after."""
+    twin = next((node for node in pairing.nodes_of(layer) if node.op == "Conv"), None)
+    if twin is None or min(len(twin.inputs), len(layer.node.inputs)) < 3:
+        return None
+    before, after = _constant(pairing.float, layer.node.inputs[2]), _constant(pairing.int8, twin.inputs[2])
+    if source := pairing.int8.producer(twin.inputs[2], "DequantizeLinear"):
+        codes, scales = (pairing.int8.graph.constants[name] for name in source.inputs[:2])
+        after = codes * scales
+    return None if before is None or after is None else (before, after)
 
 
 def _float_weights(model: Wiring, layer: Layer) -> Array | None:
