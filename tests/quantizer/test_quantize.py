@@ -47,9 +47,10 @@ class Net:
         return [{"x": self.normal(batch, *self.shape)} for _ in range(count)]
 
 
-def peer(model, feed, optimized=None):
+def peer(model, feed, optimized=None, *, exact=False):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     if optimized:
         options.optimized_model_filepath = str(optimized)
     return onnxruntime.InferenceSession(model, options).run(None, feed)
@@ -59,12 +60,15 @@ def decibels(result, reference):
     return 10 * np.log10(np.square(reference).sum() / max(np.square(result - reference).sum(), 1e-30))
 
 
-def check(model, path, feed, least=30):
+def check(model, path, feed, least=30, exact_modes=(False, True)):
     """The file is valid, and close to the float model in both engines."""
     onnx.checker.check_model(path, full_check=True)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     expected = peer(model.SerializeToString(), feed)
-    for results in (exact8.InferenceSession(path).run(None, feed), peer(path, feed)):
+    for results in (
+        exact8.InferenceSession(path).run(None, feed),
+        *(peer(path, feed, exact=mode) for mode in exact_modes),
+    ):
         for result, reference in zip(results, expected, strict=True):
             assert result.shape == reference.shape
             assert decibels(result, reference) >= least
@@ -236,7 +240,8 @@ def test_shared_weights_constant_nodes_and_clashing_names(path):
     x = net.op("Gemm", net.op("Tanh", x, name="a/Cast"), net.op("Identity", weights), bias)
     net.op("Add", x, bias, name="a/Mul")
     assert schemes(quantize_model(net.model(2), path, net.feeds())) == ["per-row"] * 2
-    check(net.model(2), path, net.feeds(1)[0])
+    # ONNX Runtime's exact mode fails to load any file in which two products share int8 weights.
+    check(net.model(2), path, net.feeds(1)[0], exact_modes=[False])
     assert len(stored(path, np.int8)) == 1
     assert not stored(path, np.float32)
 
@@ -380,7 +385,9 @@ def test_a_convolution_can_return_to_float(path):
 
 def test_progress_ends_each_stage(path):
     net, last = residual_network(), {}
-    quantize_model(net.model(2), path, net.feeds(3), progress=lambda stage, *counts: last.update({stage: counts}))
+    quantize_model(
+        net.model(2), path, net.feeds(3), method="mse", progress=lambda stage, *counts: last.update({stage: counts})
+    )
     assert last == {
         "Reading data": (3, 3),
         "Calibrating": (3, 3),

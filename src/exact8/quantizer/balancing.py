@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,25 +20,30 @@ from .statistics import Extremes
 
 # A positive factor on each channel passes through these.
 _CHANNELWISE = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add", "Flatten")
-_EQUALISING_STRENGTH = 0.5
-_SMOOTHING_STRENGTH = 0.5
-_QUIET = 0.25
-"""A channel that calibration hardly excited may be louder later, so it counts as this share of the median."""
 
 
-def _divisor(peaks: Array, readers: list[Layer], strength: float) -> Array:
-    """SmoothQuant's rule (Xiao et al., 2023). At strength 1, all channels of the activation get the same peak."""
-    gains = np.max([layer.input_gains() for layer in readers], axis=0)
-    divisor = _floored(peaks) ** strength / _floored(gains) ** (1 - strength)
-    return np.asarray(divisor / np.median(divisor), np.float32)
+class _Rule(NamedTuple):
+    """SmoothQuant's (Xiao et al., 2023)."""
+
+    strength: float
+    """At 1, all channels of the activation get the same peak."""
+    floor: float
+    """A channel that calibration hardly excited may be louder later, so it counts as this share of the median."""
+
+    def divisor(self, peaks: Array, readers: list[Layer]) -> Array:
+        gains = np.max([layer.input_gains() for layer in readers], axis=0)
+        divisor = self._floored(peaks) ** self.strength / self._floored(gains) ** (1 - self.strength)
+        return np.asarray(divisor / np.median(divisor), np.float32)
+
+    def _floored(self, sizes: Array) -> Array:
+        if not sizes.any():
+            return np.ones(sizes.shape)
+        least = max(self.floor * np.median(sizes[sizes > 0]), sizes.max() * 1e-4)
+        return np.asarray(np.maximum(sizes.astype(np.float64), least))
 
 
-def _floored(sizes: Array) -> Array:
-    if not sizes.any():
-        return np.ones(sizes.shape)
-    return np.asarray(
-        np.maximum(sizes.astype(np.float64), max(_QUIET * np.median(sizes[sizes > 0]), sizes.max() * 1e-4))
-    )
+# A static range clips what calibration did not see, so it is given more caution than a row's own scale.
+_EQUALISING, _SMOOTHING = _Rule(strength=0.4, floor=1.0), _Rule(strength=0.5, floor=0.25)
 
 
 def equalise(network: Network, activations: Mapping[str, Extremes]) -> dict[str, Array]:
@@ -47,7 +53,7 @@ def equalise(network: Network, activations: Mapping[str, Extremes]) -> dict[str,
         peaks = [activations[name].peak for name in names if name in activations]
         peaks = [peak / peak.max() for peak in peaks if peak.any()]
         if peaks:
-            divisor = _divisor(np.max(peaks, axis=0), readers, _EQUALISING_STRENGTH)
+            divisor = _EQUALISING.divisor(np.max(peaks, axis=0), readers)
             for layer in writers:
                 layer.scale_output(1 / divisor)
             for layer in readers:
@@ -62,7 +68,7 @@ def _closed_regions(network: Network) -> Iterator[tuple[list[str], list[Layer], 
     for start in network.with_scheme("static"):
         if start.output in seen:
             continue
-        names, writers, readers, is_closed = [start.output], [], [], True
+        names, writers, readers, is_closed = [start.output], list[Layer](), list[Layer](), True
         for name in names:
             producer = links.producers.get(name)
             is_closed &= name not in links.outputs and producer is not None
@@ -93,7 +99,7 @@ def smooth(network: Network, rows: Mapping[str, Extremes]) -> None:
     for node in network.graph.nodes:
         if node in network.layers and network.layers[node] in readers.get(name := node.inputs[0], ()):
             layers = readers.pop(name)
-            divisor = _divisor(rows[name].peak / layers[0].input_divisor[0], layers, _SMOOTHING_STRENGTH)
+            divisor = _SMOOTHING.divisor(rows[name].peak / layers[0].input_divisor[0], layers)
             is_private = len(links.readers[name]) == len(layers) and name not in links.outputs
             if not (is_private and _fold(links.producers.get(name), 1 / divisor, network, links, builder)):
                 name = builder.add("Mul", f"{name}/smooth", name, builder.constant(f"{name}/smoothing", 1 / divisor))

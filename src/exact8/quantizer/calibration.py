@@ -119,16 +119,18 @@ def _real_rows(values: Array, feed: Feed) -> Array:
 
 def _patches(layer: Layer, images: Array, random: np.random.Generator) -> Array:
     """A random choice of the rows that a convolution multiplies, as [groups, rows, K]."""
-    settings = [layer.node.attributes.get(name, ()) for name in ("strides", "dilations", "pads")]
-    slides = slides_of(images.shape, layer.taps, *settings, layer.node.attributes.get("auto_pad", "NOTSET"))
+    strides, dilations, pads = [layer.node.attributes.get(name, ()) for name in ("strides", "dilations", "pads")]
+    slides = slides_of(
+        images.shape, layer.taps, strides, dilations, pads, layer.node.attributes.get("auto_pad", "NOTSET")
+    )
     pads = [slide.padding for slide in slides]
     padded = np.pad(images, [(0, 0), (0, 0), *pads]) if np.any(pads) else images
     spans = [slide.span for slide in slides]
     steps = [slice(None, None, slide.stride) for slide in slides] + [
         slice(None, None, slide.dilation) for slide in slides
     ]
-    windows = sliding_window_view(padded, spans, tuple(range(2, images.ndim)))[(..., *steps)]  # type: ignore[call-overload]
-    windows = np.moveaxis(windows, 1, -1)
+    windows = sliding_window_view(padded, spans, tuple(range(2, images.ndim)))
+    windows = np.moveaxis(windows[(slice(None), slice(None), *steps)], 1, -1)
     places = windows.shape[: images.ndim - 1]
     total, (groups, depth, _) = math.prod(places), layer.weights.shape
     chosen = np.sort(random.choice(total, min(total, _PATCHES_PER_IMAGE * len(images)), replace=False))

@@ -74,9 +74,13 @@ class Builder:
         value = np.asarray(value, order="C")
         key = value.dtype, value.shape, hashlib.sha256(value.data).digest()
         if key not in self._by_content:
-            self._by_content[key] = self.name(wish)
-            self._constants[self._by_content[key]] = value
+            self._by_content[key] = self.private_constant(wish, value)
         return self._by_content[key]
+
+    def private_constant(self, wish: str, value: Array) -> str:
+        name = self.name(wish)
+        self._constants[name] = value
+        return name
 
     def add(self, op: str, owner: str, *inputs: str, output: str = "", name: str = "", **attributes: Any) -> str:
         """Appends a node that is named after `owner` unless `name` is given, and returns its output."""

@@ -32,7 +32,7 @@ class Layer:
     bias: Array | None = None
     taps: tuple[int, ...] = ()
     is_shared: bool = False
-    """Other layers have the same weights. So that one copy serves all, they are not adapted to this layer's input."""
+    """Other dense layers have the same weights. So that one copy serves all, they are not adapted to this input."""
     input_divisor: Array = field(default_factory=lambda: np.ones((1, 1), np.float32))
     """[groups, K]: what its input has been divided by since calibration."""
 
@@ -106,7 +106,7 @@ def find_layers(graph: Graph, *, calibrated: bool) -> Network:
             builder.nodes.append(node)
         else:
             layer = (_convolution if node.op == "Conv" else _dense)(node, graph.constants, builder)
-            layer.is_shared = uses[node.inputs[1]] > 1
+            layer.is_shared = node.op != "Conv" and uses[node.inputs[1]] > 1
             while follower := _absorb_follower(layer, links, graph.constants):
                 absorbed.add(follower)
             network.layers[layer.node] = layer

@@ -32,7 +32,7 @@ def quantize_model(
     destination: str | os.PathLike[str],
     calibration: Iterable[Mapping[str, Any]] | None = None,
     *,
-    method: Method = "mse",
+    method: Method = "minmax",
     min_sqnr: float | None = None,
     metric: Metric | None = None,
     max_drop: float | None = None,
@@ -41,7 +41,7 @@ def quantize_model(
     """Writes an int8 version of a float ONNX model, which is given as a path, bytes or a ModelProto.
 
     `calibration` yields feed dicts. It is read once, into a temporary file. Without it convolutions stay in float.
-    `method` chooses the ranges of their activations: "mse" (least squared error), "minmax" or "percentile".
+    `method` chooses the ranges of their activations: "minmax", "mse" (least squared error) or "percentile".
 
     Layers go back to float until every output has `min_sqnr` decibels on the calibration data, and
     `metric(session)`, where higher is better, is at most `max_drop` below the float model's. If that would leave

@@ -79,7 +79,8 @@ class _Rewriter:
     def _static(self, layer: Layer, x: str, rounded: Rounded) -> None:
         def dequantized(role: str, codes: Array, scales: Array) -> str:
             parts = {role: codes, f"{role}_scale": scales, f"{role}_zero_point": np.zeros(len(scales), codes.dtype)}
-            names = [self._constant(layer, part, value) for part, value in parts.items()]
+            # In its exact mode, ONNX Runtime cannot load convolutions that share codes or a zero point.
+            names = [self._builder.private_constant(f"{layer.node.name}/{part}", parts[part]) for part in parts]
             return self._builder.add("DequantizeLinear", f"{layer.node.name}/{role}", *names, axis=0)
 
         inputs = [x, dequantized("weights", layer.as_filters(rounded.codes), rounded.scales)]
