@@ -34,16 +34,18 @@ def chart(cpu: str, table: str) -> str:
     left, top, pitch, unit = 270, 56, 22, 360 / max(1.5, *(float(row[-1]) for row in rows))
     bottom = top + pitch * len(rows)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{bottom + 28}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{bottom + 28}"',
+        '  font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-size="15" font-weight="bold">exact8\'s speed over the fastest peer, same int8 file</text>',
+        '<text x="12" y="22" font-size="15" font-weight="bold">exact8 over the fastest peer, on the same file</text>',
         f'<text x="12" y="41" fill="#555">ONNX Runtime in either mode, or OpenVINO. {escape(cpu)}</text>',
     ]
     for index, (model, threads, *_, ratio) in enumerate(rows):
         y, length = top + pitch * index, float(ratio) * unit
+        title = f"{model}, {threads} thread" + "s" * (threads != "1")
         colour = "#2a6fb0" if float(ratio) >= 1 else "#c8622a"
         parts += [
-            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(model)}, {threads} thread{"s" * (threads != "1")}</text>',
+            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(title)}</text>',
             f'<rect x="{left}" y="{y}" width="{length:.0f}" height="17" fill="{colour}"/>',
             f'<text x="{left + max(length, unit) + 6:.0f}" y="{y + 13}">{ratio}x</text>',
         ]

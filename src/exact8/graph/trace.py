@@ -15,7 +15,7 @@ from exact8.isa import Isa
 from exact8.kernels.gather import Fault
 from exact8.kernels.view import View
 from exact8.numerics import DType, Shape
-from exact8.runtime import Step, argument, physical_memory, temporary
+from exact8.runtime import Slabs, Step, argument, physical_memory, temporary
 
 from .model import Node
 
@@ -44,13 +44,14 @@ class Shared:
     isa: Isa
     threads: int
     packed: dict[Hashable, Any] = field(default_factory=dict)
+    slabs: Slabs = field(default_factory=Slabs)
 
 
 class Trace:
     """Its program's arguments are the status words, the inputs, and then the outputs."""
 
     def __init__(self, shared: Shared, least_rows: int = 1) -> None:
-        self.isa, self.threads, self._packed = shared.isa, shared.threads, shared.packed
+        self.isa, self.threads, self._packed, self._slabs = shared.isa, shared.threads, shared.packed, shared.slabs
         self.least_rows = least_rows
         """Weights are tuned for at least this many rows, where the traced shapes are only a guess."""
         self.node: Node | None = None
@@ -99,7 +100,8 @@ class Trace:
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Computed once for the model. The key must cover everything that the result depends on."""
         if key not in self._packed:
-            self._packed[key] = make()
+            with self._slabs.serving():
+                self._packed[key] = make()
         result: T = self._packed[key]
         return result
 

@@ -83,6 +83,20 @@ def pack_convolution(
     pays = pixels and groups == 1 and winograd.pays(isa, weights.shape, window, pixels)
     if pays and (transformed := winograd.WinogradWeights.pack(isa, weights, zero_point, input_dtype)):
         return transformed
-    matrices = weights.reshape(height * width * group_channels, groups, channels // groups).swapaxes(0, 1)
+    weights, groups = _merge_narrow_groups(weights, zero_point, groups, 2 * isa.lanes)
+    matrices = weights.reshape(math.prod(weights.shape[:3]), groups, channels // groups).swapaxes(0, 1)
     packed = pack_weights(isa, matrices, math.prod(pixels) if pixels else None)
     return DirectWeights(Product.of(packed, (input_dtype, weights.dtype), zero_point, (channels,)))
+
+
+def _merge_narrow_groups(weights: Array, zero_point: Array, groups: int, width: int) -> tuple[Array, int]:
+    """Groups that would each leave most lanes idle become one, whose weights between them stand for zero."""
+    inputs, channels = weights.shape[2:]
+    outputs = channels // groups
+    merged = max(
+        count for count in range(1, width + 1) if groups % count == 0 and (count * outputs <= width or count == 1)
+    )
+    if merged == 1 or not weights.size:
+        return weights, groups
+    is_own = np.arange(merged * inputs)[:, None] // inputs == np.arange(channels) // outputs % merged
+    return np.where(is_own, np.tile(weights, (1, 1, merged, 1)), zero_point.astype(weights.dtype)), groups // merged

@@ -12,7 +12,7 @@ from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import I8, I16, I32, Pointer, Type, Value, Var, loop, when
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
-from exact8.runtime import Program, Ref, Step, aligned_empty, read
+from exact8.runtime import Program, Ref, Step, read, weight_memory
 
 from . import corrections
 from .base import IsaKernel, task_size
@@ -109,7 +109,7 @@ def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
     """None if the strategy would need too many corrections."""
     matrices, depth, columns = weights.shape
     padded_depth, panels = round_up(depth, dot.depth), ceil_div(columns, dot.channels)
-    packed = Ref.to(aligned_empty(panel_bytes(dot, weights.shape)))
+    packed = Ref.to(weight_memory(panel_bytes(dot, weights.shape)))
     sums = np.zeros((2, matrices, panels * dot.channels * (dot.weights == I8)), np.int32)
     if weights.size:
         Program([pack_step(isa, dot, View.of(weights), packed, Ref.to(sums), 1)], 0, 1).run()

@@ -19,7 +19,7 @@ from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import BOOL, I16, I32, I64, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
-from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, aligned_empty, read
+from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read, weight_memory
 
 from .base import IsaKernel, task_size
 from .elementwise import Evaluator, Tile, evaluate
@@ -114,7 +114,8 @@ class WinogradWeights:
         if max((positive * high - negative * low).max(), (negative * high - positive * low).max()) > _MAX_SUM:
             return None
         depth, columns = round_up(inputs, dot.group), round_up(outputs, dot.channels)
-        packed = aligned_empty(_POINTS * depth * columns, np.int16).reshape(-1, _POINTS, depth // 2, dot.channels, 2)
+        packed = weight_memory(_POINTS * depth * columns * I16.size).view(np.int16)
+        packed = packed.reshape(-1, _POINTS, depth // 2, dot.channels, 2)
         padded = np.pad(taps, ((0, 0), (0, depth - inputs), (0, columns - outputs)))
         for point, factors in enumerate(np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)):
             values = sum(int(factor) * tap for factor, tap in zip(factors, padded, strict=True) if factor)

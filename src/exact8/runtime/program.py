@@ -14,8 +14,9 @@ from exact8.numerics import Array, round_up
 
 from .arena import lay_out
 from .pool import POOL
-from .records import CACHE_LINE, Ref, address_of, aligned_empty, record_bytes
+from .records import CACHE_LINE, Ref, address_of, record_bytes
 from .scheduler import MAX_TASKS, ProgramRecord, RunProgram, StepRecord
+from .slabs import huge_empty
 
 SCRATCH_HEADER = CACHE_LINE
 """A task's scratch starts with a word that is -1 for a thread's first task of a step. The rest follows
@@ -100,7 +101,7 @@ class Program:
             size = -1
         if size < self.workspace_bytes:
             workspace = Ref()  # Frees the smaller one first.
-            workspace, size = Ref.to(aligned_empty(self.workspace_bytes)), self.workspace_bytes
+            workspace, size = Ref.to(huge_empty(self.workspace_bytes)), self.workspace_bytes
         given = self._pack_buffers(0, *map(address_of, arrays))
         if self._threads > 1:
             POOL.wake(self._threads)
