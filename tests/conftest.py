@@ -2,10 +2,9 @@
 
 import tempfile
 
+import backends
 import pytest
 from hypothesis import HealthCheck, settings
-
-import exact8
 
 pytest.register_assert_rewrite("support")
 
@@ -30,8 +29,8 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
 
 
-@pytest.fixture(params=exact8.available_isas())
+@pytest.fixture(params=backends.BACK_ENDS)
 def isa(request, monkeypatch):
-    """Runs the test on each back end that this CPU has, and gives its name."""
-    monkeypatch.setenv("EXACT8_ISA", request.param)
+    """Runs the test on each back end that this CPU has or can stand in for, and gives its name."""
+    backends.use(request.param, monkeypatch)
     return request.param

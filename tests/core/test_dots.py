@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from backends import BACK_ENDS, use
 from support import assert_runs_exactly, random_codes
 
 import exact8
 from exact8 import Quantization, jit
-from exact8.isa import REGISTRY, Dot, current_isa
+from exact8.isa import Dot, current_isa
 from exact8.isa.portable import WideningDot
 from exact8.kernels import corrections, packing
 
@@ -40,7 +41,7 @@ class MatrixDot(Dot):
         return sums + products
 
 
-DOTS = [(name, dot) for name in exact8.available_isas() for dot in REGISTRY[name].dots]
+DOTS = [(name, dot) for name, isa in BACK_ENDS.items() for dot in isa.dots]
 CHAINS = [(name, dot) for name, dot in DOTS if dot.sums_in_int16]
 FOREIGN = [(name, dot) for name in exact8.available_isas() for dot in (MatrixDot(), WideningDot(16, rows=6))]
 
@@ -49,7 +50,7 @@ FOREIGN = [(name, dot) for name in exact8.available_isas() for dot in (MatrixDot
 def dot(request, monkeypatch):
     """Forces this strategy on every layer, however many corrections it needs."""
     name, dot = request.param
-    monkeypatch.setenv("EXACT8_ISA", name)
+    use(name, monkeypatch)
     monkeypatch.setattr(packing, "_MAX_OVERHEAD", corrections.ENTRY_BYTES)
     pack_for = packing.pack_for
     monkeypatch.setattr(packing, "pack_for", lambda isa, _, weights: pack_for(isa, dot, weights))

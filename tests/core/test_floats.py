@@ -1,7 +1,6 @@
 """Rounding, special values, and float arithmetic that is the same on every back end."""
 
 import ctypes
-import platform
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -107,32 +106,41 @@ def test_rows_of_every_magnitude(isa, dtype):
     assert (np.abs(exact8.quantize_symmetric(x)[0]).max(axis=1) == 127).all()
 
 
+IS_ARM = jit.host_architecture() == "aarch64"
+
+
 @dataclass(frozen=True)
-class SwapMxcsr(jit.Kernel):
-    target = jit.Target("x86_64")
+class SwapFloatControl(jit.Kernel):
+    target = jit.Target(jit.host_architecture())
 
     def emit(self, new: Pointer, old: Pointer):
-        jit.effect("x86.sse.stmxcsr", old)
-        jit.effect("x86.sse.ldmxcsr", new)
+        if IS_ARM:
+            old.view(jit.I64).store(jit.intrinsic("aarch64.get.fpcr", jit.I64))
+            jit.effect("aarch64.set.fpcr", new.view(jit.I64).load())
+        else:
+            jit.effect("x86.sse.stmxcsr", old)
+            jit.effect("x86.sse.ldmxcsr", new)
 
 
-def swap_mxcsr(value):
-    old = ctypes.c_uint32()
-    jit.function(SwapMxcsr())(ctypes.byref(ctypes.c_uint32(value)), ctypes.byref(old))
+def swap_float_control(value):
+    old = ctypes.c_uint64()
+    jit.function(SwapFloatControl())(ctypes.byref(ctypes.c_uint64(value)), ctypes.byref(old))
     return old.value
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="sets an x86 register")
-@pytest.mark.parametrize("mode", [0x9FC0, 0x7F80], ids=["flush to zero", "round toward zero"])
+@pytest.mark.skipif(jit.host_architecture() not in ("x86_64", "aarch64"), reason="sets a control register")
+@pytest.mark.parametrize(
+    "mode", [1 << 24, 3 << 22] if IS_ARM else [0x9FC0, 0x7F80], ids=["flush to zero", "round toward zero"]
+)
 def test_the_callers_float_mode_is_ignored_and_kept(isa, mode):
     x = oracle.f32(np.random.default_rng(0).normal(size=(2000, 77)) * np.tile([[1e-40], [1]], (1000, 1)))
     layer, exception_flags = exact8.QuantizeSymmetric().configure(x), 0x3F
-    usual = swap_mxcsr(mode)
+    usual = swap_float_control(mode)
     try:
         results = [layer.run(x, threads=threads) for threads in (1, 7)]
         reals = exact8.dequantize(np.uint8([[100, 100]]), exact8.Quantization([0.1, 1e-40]))
     finally:
-        left = swap_mxcsr(usual)
+        left = swap_float_control(usual)
     assert left & ~exception_flags == mode
     assert_same(reals, np.float32(100) * np.float32([[0.1, 1e-40]]))
     for result in results:

@@ -5,8 +5,8 @@ import operator
 
 import numpy as np
 import pytest
+from backends import BACK_ENDS
 
-from exact8.isa import REGISTRY, available_isas
 from exact8.jit import Type
 from exact8.kernels import operations  # noqa: F401
 from exact8.kernels.elementwise import elementwise_step
@@ -32,9 +32,9 @@ def run(name, dtype, *arrays):
     terms = (Term.load(View.of(np.resize(array, (rows + 1, 47))[:rows])) for array in arrays)
     formula = Term(name, Type.of(np.dtype(dtype)), tuple(terms))
     results = []
-    for isa in available_isas():
+    for isa in BACK_ENDS.values():
         out = np.zeros((rows, 48), dtype)[:, :47]  # The gap keeps the rows apart.
-        Program([elementwise_step(REGISTRY[isa], formula, View.of(out), 1)], 0, 1).run()
+        Program([elementwise_step(isa, formula, View.of(out), 1)], 0, 1).run()
         results.append(out.ravel()[:size])
     assert len({result.tobytes() for result in results}) == 1, f"{name}: the back ends differ"
     return results[0]

@@ -70,10 +70,15 @@ def _cached_object(kernel: Kernel) -> bytes:
     key = f"{kernel.symbol}-{_generator_digest()}"
     code = cache.read(key)
     if code is None:
-        code = bytes(_machine(kernel.target).emit_object(_module(kernel)))
-        if missing := [name for name in undefined_symbols(code) if name != _WINDOWS_STACK_PROBE]:
-            raise RuntimeError(f"{kernel} needs symbols that nothing defines: {missing}")
+        code = _object(kernel)
         cache.write(key, code)
+    return code
+
+
+def _object(kernel: Kernel) -> bytes:
+    code = bytes(_machine(kernel.target).emit_object(_module(kernel)))
+    if missing := [name for name in undefined_symbols(code) if name != _WINDOWS_STACK_PROBE]:
+        raise RuntimeError(f"{kernel} needs symbols that nothing defines: {missing}")
     return code
 
 
@@ -113,6 +118,8 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple = f"{target.architecture}-{_host_triple().partition('-')[2]}"
+    if "windows" in triple:  # The loader is reliable only for ELF, which llvmlite picks only for its own code model.
+        triple += "-elf"
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu,
         features=",".join(f"+{feature}" for feature in target.features),

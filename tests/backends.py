@@ -1,0 +1,44 @@
+"""The back ends under test: those that this CPU runs, and stand-ins for the VNNI ones that it does not.
+
+A stand-in has the real tiles, packing and loop nests. It is compiled for AVX2, with `vpdpbusd` written out.
+"""
+
+from dataclasses import asdict, dataclass
+
+from exact8 import available_isas
+from exact8.isa import REGISTRY
+from exact8.isa.vnni import Avx512Vnni, AvxVnni, Vpdpbusd
+
+
+@dataclass(frozen=True, kw_only=True)
+class DefinedVpdpbusd(Vpdpbusd):
+    def multiply_add(self, sums, activations, weights):
+        """Each lane gains the products of its four unsigned and four signed bytes."""
+        for shift in (0, 8, 16, 24):
+            sums = sums + ((activations >> shift) & 0xFF) * ((weights << (24 - shift)) >> 24)
+        return sums
+
+
+@dataclass(frozen=True)
+class SubstitutedAvxVnni(AvxVnni):
+    name = "avx-vnni-substituted"
+    dots = tuple(DefinedVpdpbusd(**asdict(dot)) for dot in AvxVnni.dots)
+    target = REGISTRY["avx2"].target
+
+
+@dataclass(frozen=True)
+class SubstitutedAvx512Vnni(Avx512Vnni):
+    name = "avx512-vnni-substituted"
+    dots = tuple(DefinedVpdpbusd(**asdict(dot)) for dot in Avx512Vnni.dots)
+    target = REGISTRY["avx2"].target
+
+
+BACK_ENDS = {name: REGISTRY[name] for name in available_isas()}
+for real, stand_in in (("avx-vnni", SubstitutedAvxVnni()), ("avx512-vnni", SubstitutedAvx512Vnni())):
+    if "avx2" in BACK_ENDS and real not in BACK_ENDS:
+        BACK_ENDS[stand_in.name] = stand_in
+
+
+def use(name, monkeypatch):
+    monkeypatch.setitem(REGISTRY, name, BACK_ENDS[name])
+    monkeypatch.setenv("EXACT8_ISA", name)
