@@ -199,7 +199,8 @@ class Gemm(IsaKernel):
         """Set `sums` to the product, or add it to them."""
         dot, width = self.dot, block_channels(self.dot)
         # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
-        next_panel, fetched = (panel + depth * dot.channels).view(U8), Var(0)
+        next_fetch = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
+        next_fetch.store_pointer(panel + depth * dot.channels)
         passes = jit.maximum(rows // dot.rows, 1)
         fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
 
@@ -222,8 +223,9 @@ class Gemm(IsaKernel):
 
             for k in loop(0, depth, dot.depth):
                 if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
-                    (next_panel + fetched).prefetch()
-                    fetched += fetch_bytes
+                    ahead = next_fetch.load_pointer(U8)
+                    ahead.prefetch()
+                    next_fetch.store_pointer(ahead + fetch_bytes)
                 groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
                 weights = [
                     dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])
