@@ -1,6 +1,8 @@
-"""`run`, `bench`, `explain` and `info`, through the command's own entry point."""
+"""`run`, `bench`, `explain`, `verify` and `info`, through the command's own entry point."""
 
+import hashlib
 import json
+import os
 import sys
 import types
 from pathlib import Path
@@ -11,8 +13,9 @@ import pytest
 from onnx import numpy_helper
 
 import exact8
-from exact8.cli import main
+from exact8.cli import app, main
 from exact8.cli.samples import given_or_generated
+from exact8.isa import choose_isa
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHTS = RANDOM.integers(0, 256, (100, 8), np.uint8), RANDOM.integers(-60, 60, (8, 3), np.int8)
@@ -198,6 +201,63 @@ def test_info(command, monkeypatch):
     report = command("info m.onnx --threads 3 --json")
     assert (report["isa"], report["isas"], report["threads"]) == ("portable", list(exact8.available_isas()), 3)
     assert report["outputs"] == [{"name": "file", "type": "tensor(float)", "shape": ["batch", "length"]}]
+
+
+def test_info_says_why(command, monkeypatch):
+    monkeypatch.setenv("EXACT8_ISA", "portable")
+    assert "EXACT8_ISA names it" in command("info")
+    monkeypatch.delenv("EXACT8_ISA")
+    report, text = command("info --json"), command("info")
+    assert report["reason"].startswith("it is the best that this machine can run")
+    assert not set(report["passed_over"]) & set(report["isas"])
+    assert all(f"not {name} " in text and why in text for name, why in report["passed_over"].items())
+
+
+def test_verify(command, monkeypatch):
+    monkeypatch.setenv("EXACT8_ISA", "portable")
+    expected = hashlib.sha256(b"float32 (2, 3)" + EXPECTED.tobytes()).hexdigest()[:32]
+    report = command("verify m.onnx both.npz --json")
+    runs = [{"isa": isa, "threads": count, "hash": expected} for isa in exact8.available_isas() for count in (1, 2, 3)]
+    assert (report["runs"], report["agree"], report["outside_promise"]) == (runs, True, [])
+    assert command("verify m.onnx both.npz --threads 7").count(expected) == len(exact8.available_isas())
+    assert os.environ["EXACT8_ISA"] == "portable"
+    assert "threads must be" in command("verify m.onnx --threads 0", fails=True)
+
+
+def test_verify_generates_one_input_everywhere(command):
+    onnx.save(parse("(float[9] x, int8[9] b, int64[9] ids, float s) => (float[9] y) { y = Mul(x, s) }"), "g.onnx")
+    hashes = [command(f"verify g.onnx --threads 1 --json --seed {seed}")["input_hash"] for seed in (0, 1)]
+    assert hashes[0] == "9aa91bdcfe65fadcbc2473cff10feec2" != hashes[1]
+
+
+@pytest.mark.skipif(len(exact8.available_isas()) == 1, reason="needs two back ends")
+@pytest.mark.parametrize("fault", ["a wrong result", "a failed self-test"])
+def test_verify_fails_on_a_mismatch(monkeypatch, capsys, fault):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    run = exact8.InferenceSession.run
+
+    def run_wrongly(session, *arguments):
+        return [output + (session._loaded.engine.isa == "portable") for output in run(session, *arguments)]
+
+    if fault == "a wrong result":
+        monkeypatch.setattr(exact8.InferenceSession, "run", run_wrongly)
+    else:
+        monkeypatch.setattr(sys.modules["exact8.cli.verify"], "choose_isa", lambda _: choose_isa("portable"))
+    assert app(["verify", "m.onnx"], standalone_mode=False) == 1
+    printed = capsys.readouterr().out
+    assert "THE RUNS DIFFER" in printed
+    assert ("failed its self-test" in printed) == (fault == "a failed self-test")
+
+
+def test_verify_names_the_steps_outside_the_promise(command):
+    model = parse("""(float[4] x, bool flag) => (float[4] y, int64[1] top) <int64 axis = {0}> {
+        top = ArgMax(x)
+        y = If(flag) <then_branch = a () => (float[4] s) { s = CumSum(x, axis) },
+                      else_branch = b () => (float[4] r) { r = Relu(x) }> }""")
+    onnx.save(model, "sums.onnx")
+    (node,) = command("verify sums.onnx --json")["outside_promise"]
+    assert "CumSum" in node
+    assert f"NumPy does the arithmetic of {node}" in command("verify sums.onnx")
 
 
 @pytest.fixture

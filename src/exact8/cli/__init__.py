@@ -15,9 +15,10 @@ from .explain import explain
 from .info import info
 from .output import error_lines
 from .run import run
+from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, bench, explain, info, demo):
+for _command in (run, bench, explain, verify, info, demo):
     app.command()(_command)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from exact8 import __version__
-from exact8.isa import available_isas, current_isa
+from exact8.isa import available_isas, current_choice
 from exact8.jit import cache
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession
@@ -27,11 +27,13 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show the version, CPU, back ends, threads and kernel cache, and a model's inputs and outputs."""
+    choice = current_choice()
     fields = {
         "version": __version__,
         "python": platform.python_version(),
         "cpu": cpu_name(),
-        "isa": current_isa().name,
+        "isa": choice.isa.name,
+        "reason": choice.reason,
         "isas": list(available_isas()),
         "threads": resolve_threads(threads),
         "cache": str(cache.folder()),
@@ -42,9 +44,11 @@ def info(
         fields["model"] = model
         ports = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
     if as_json:
-        print_json(fields | {role: list(map(asdict, each)) for role, each in ports.items()})
+        described = {role: list(map(asdict, each)) for role, each in ports.items()}
+        print_json(fields | {"passed_over": choice.passed_over} | described)
         return
-    print_fields(fields | {"isas": ", ".join(available_isas())})
+    passed_over = {f"not {name}": why for name, why in choice.passed_over.items()}
+    print_fields(fields | {"isas": ", ".join(available_isas())} | passed_over)
     if ports:
         rows = [
             [role.removesuffix("s"), port.name, port.type, f"[{', '.join(map(_size, port.shape))}]"]

@@ -1,7 +1,9 @@
-"""Generates seeded inputs for the commands that only measure."""
+"""Generates seeded inputs. They are the same on every machine, which NumPy's generators do not promise."""
 
 from __future__ import annotations
 
+import hashlib
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -35,14 +37,13 @@ def given_or_generated(
         for axis, size in zip(port.shape, shapes.get(port.name, ()), strict=False):
             if isinstance(axis, str):
                 axes.setdefault(axis, size)
-    random = np.random.default_rng(seed)
     for port in missing:
         dtype, shape = _DTYPES[port.type], shapes.get(port.name) or _shape(port, axes)
         try:
             check_size(dtype, shape)
         except ValueError as error:
             raise ValueError(f"input {quoted(port.name)}: {error}") from None
-        feeds[port.name] = np.asarray(_values(port.name.lower(), dtype, shape, random), dtype, order="C")
+        feeds[port.name] = np.asarray(_values(port.name.lower(), dtype, shape, f"{seed} {port.name}"), dtype, order="C")
     return feeds
 
 
@@ -76,17 +77,23 @@ def _shape(port: NodeArg, axes: dict[str, int]) -> Shape:
     )
 
 
-def _values(name: str, dtype: DType, shape: Shape, random: np.random.Generator) -> Array:
+def _values(name: str, dtype: DType, shape: Shape, seed: str) -> Array:
     if "mask" in name or dtype.kind == "b":
         return np.ones(shape, dtype)
     if dtype.kind == "f":
-        return random.standard_normal(shape, np.float32)
+        # A sum of four bytes is close to normal, and needs no library's logarithm.
+        return np.asarray((_random_bytes(seed, (4, *shape)).sum(0, np.float32) - 510) / np.float32(147.8))
     if dtype.itemsize == 1:
-        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        return _random_bytes(seed, shape).view(dtype)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]), shape)
     is_token = any(word in name for word in ("ids", "token")) and not any(word in name for word in ("type", "segment"))
-    return random.integers(1, _TOKENS, shape, dtype) if is_token else np.zeros(shape, dtype)
+    return np.asarray(1 + _random_bytes(seed, shape) % (_TOKENS - 1)) if is_token else np.zeros(shape, dtype)
+
+
+def _random_bytes(seed: str, shape: Shape) -> Array:
+    stream = hashlib.shake_128(seed.encode(errors="replace")).digest(math.prod(shape))
+    return np.frombuffer(stream, np.uint8).reshape(shape).copy()
 
 
 def batch_size(session: InferenceSession, feeds: Mapping[str, Array]) -> int:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from exact8.runtime import default_floats
 
 from . import operators  # noqa: F401  Fills the registry.
 from .explain import StepReport, Timeline, report
-from .model import Graph, ModelError, Node, Port, names_read, quoted
+from .model import Graph, ModelError, Node, Port, all_nodes, names_read, quoted
 from .passes import simplify
 from .planner import Planner, SegmentPlan
 from .registry import find
@@ -135,18 +135,10 @@ def _guess_shape(port: Port) -> Shape:
     )
 
 
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for value in node.attributes.values():
-            if isinstance(value, Graph):
-                yield from _all_nodes(value)
-
-
 def _check_support(graph: Graph) -> None:
     unknown: dict[str, list[Node]] = defaultdict(list)
     problems = []
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
         if (entry := find(node)) is None:
             unknown[node.op].append(node)
         elif found := entry.problems(node):

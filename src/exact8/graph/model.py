@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,3 +87,11 @@ def names_read(node: Node) -> list[str]:
     """Its inputs, and what its subgraphs read from outside."""
     subgraphs = [value for value in node.attributes.values() if isinstance(value, Graph)]
     return [name for name in node.inputs if name] + [name for graph in subgraphs for name in graph.free_names()]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for value in node.attributes.values():
+            if isinstance(value, Graph):
+                yield from all_nodes(value)

@@ -17,7 +17,9 @@ from .portable import Portable
 from .proof import find_fault
 from .vnni import Avx512Vnni, AvxVnni
 
-__all__ = ["REGISTRY", "Choice", "Dot", "Isa", "Portable", "available_isas", "choose_isa", "current_isa"]
+__all__ = [
+    "REGISTRY", "Choice", "Dot", "Isa", "Portable", "available_isas", "choose_isa", "current_choice", "current_isa",
+]  # fmt: skip
 
 REGISTRY: dict[str, Isa] = {
     isa.name: isa for isa in (Avx512Vnni(), AvxVnni(), Avx2(), NeonI8mm(), NeonDot(), Neon(), Portable())
@@ -37,8 +39,12 @@ def available_isas() -> list[str]:
     return [name for name, isa in REGISTRY.items() if _obstacle(isa) is None]
 
 
+def current_choice() -> Choice:
+    return choose_isa(os.environ.get("EXACT8_ISA", "").strip().lower())
+
+
 def current_isa() -> Isa:
-    return choose_isa(os.environ.get("EXACT8_ISA", "").strip().lower()).isa
+    return current_choice().isa
 
 
 @functools.cache

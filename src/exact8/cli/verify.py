@@ -1,0 +1,89 @@
+"""`exact8 verify`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+import typer
+
+from exact8 import __version__
+from exact8.graph.promise import nodes_that_may_vary
+from exact8.isa import available_isas, choose_isa
+from exact8.numerics import Array
+from exact8.onnx.reader import read_model
+from exact8.onnx.source import open_source
+from exact8.runtime import resolve_threads
+from exact8.session import InferenceSession
+
+from .models import model_path
+from .options import Inputs, Json, Model, Seed, Sizes
+from .output import print_fields, print_json, print_table, shapes_line, shapes_of
+from .samples import given_or_generated
+
+_THREADS = (1, 2, 3)
+_HASH_DIGITS = 32
+
+
+def verify(
+    model: Model,
+    inputs: Inputs = None,
+    sizes: Sizes = None,
+    seed: Seed = 0,
+    threads: Annotated[
+        list[int] | None, typer.Option("--threads", help="A count to try; repeat it for more. By default 1, 2 and 3.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a hash of the outputs for each back end and thread count. The status is 1 if they differ."""
+    counts, path = [resolve_threads(count) for count in dict.fromkeys(threads or _THREADS)], model_path(model)
+    feeds = dict(sorted(given_or_generated(InferenceSession(path, threads=1), inputs, sizes, seed).items()))
+    unpromised = [str(node) for node in nodes_that_may_vary(read_model(open_source(path)).graph)]
+    hashes: dict[tuple[str, int], str | None] = {}
+    for isa in available_isas():
+        is_sound = choose_isa(isa).isa.name == isa  # If not, another would run under its name.
+        with _back_end(isa):
+            for count in counts:
+                hashes[isa, count] = _hash(InferenceSession(path, threads=count).run(None, feeds)) if is_sound else None
+    agree = len(set(hashes.values())) == 1
+
+    if as_json:
+        runs = [{"isa": isa, "threads": count, "hash": digest} for (isa, count), digest in hashes.items()]
+        given = {
+            "model": model,
+            "version": __version__,
+            "inputs": shapes_of(feeds),
+            "input_hash": _hash(feeds.values()),
+        }
+        print_json(given | {"runs": runs, "agree": agree, "outside_promise": unpromised})
+    else:
+        print_fields({"version": __version__, "inputs": shapes_line(feeds), "input hash": _hash(feeds.values())})
+        rows = [[*run, digest or "failed its self-test"] for run, digest in hashes.items()]
+        print_table(["Back end", "Threads", "Output hash"], rows, numbers=["Threads"])
+        caveat = f"another CPU may differ, since NumPy does the arithmetic of {', '.join(unpromised)}"
+        result = "all runs agree" if agree else "THE RUNS DIFFER"
+        print_fields({"result": result, "promise": caveat if unpromised else "it covers every step"})
+    if not agree:
+        raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _back_end(name: str) -> Iterator[None]:
+    before, os.environ["EXACT8_ISA"] = os.environ.get("EXACT8_ISA"), name
+    try:
+        yield
+    finally:
+        del os.environ["EXACT8_ISA"]
+        if before is not None:
+            os.environ["EXACT8_ISA"] = before
+
+
+def _hash(arrays: Iterable[Array]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype.name} {array.shape}".encode())
+        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return digest.hexdigest()[:_HASH_DIGITS]
