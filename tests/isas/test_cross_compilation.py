@@ -1,0 +1,118 @@
+"""Every kind of kernel compiles for every back end and operating system, and the inner loops are as meant."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import re
+import runpy
+from dataclasses import is_dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import exact8.kernels
+from exact8 import jit
+from exact8.isa import REGISTRY
+from exact8.isa.proof import _Exercise
+from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
+from exact8.jit.objects import undefined_symbols
+from exact8.kernels import corrections, depthwise, dynamic, elementwise, gather, packing, pooling, rows, symmetric
+from exact8.kernels.formula import Term, linearize
+from exact8.kernels.gemm import Gemm
+from exact8.kernels.reduction import Reduce, Reduction
+from exact8.kernels.view import View
+from exact8.kernels.window import CopyPatches
+from exact8.runtime import floats, scheduler
+
+INNER_LOOPS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/inner_loops.py"))
+SYSTEMS = {
+    "linux": ("unknown-linux-gnu", b"\x7fELF"),
+    "macos": ("apple-darwin23.0.0", b"\xcf\xfa\xed\xfe"),
+    "windows": ("pc-windows-msvc", b"\x7fELF"),
+}
+TARGETS = [
+    (name, architecture, system)
+    for name, isa in REGISTRY.items()
+    for architecture in (("x86_64", "aarch64") if name == "portable" else (isa.target.architecture,))
+    for system in SYSTEMS
+]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def compile_as_on(architecture, system):
+        monkeypatch.setattr(compiler, "_host_triple", lambda: f"{architecture}-{SYSTEMS[system][0]}")
+        monkeypatch.setattr(compiler, "_machine", functools.cache(compiler._machine.__wrapped__))
+
+    return compile_as_on
+
+
+def library_prone_formula(isa):
+    """The operations that LLVM would turn into library calls, if they were written the obvious way."""
+    x = Term.load(View.of(np.zeros(2, np.float16))).to(F32)
+    for name in ("exp", "expm1", "tanh", "sigmoid", "log", "softplus", "erf", "sin", "cos", "sqrt", "round", "floor"):
+        x = x.apply(name)
+    x = x.apply("power", 3).apply("fma", 2, 1).apply("cast", type=I64).apply("integer_divide", 3)
+    instructions, views = linearize(x.apply("cast", type=F64).apply("cast", type=F16))
+    varies = elementwise.Varies
+    return elementwise.Evaluate(
+        isa, instructions, (varies.BY_COLUMN, *[varies.NEVER] * len(views[1:]), varies.BY_COLUMN)
+    )
+
+
+def every_kind(isa):
+    architecture = isa.target.architecture
+    for dot in (*isa.dots, isa.float_dot):
+        yield Gemm(isa, dot, corrected=dot.sums_in_int16)
+        yield packing.Pack(isa, dot.weights, dot.group, dot.channels, flip=dot.weights == I8)
+        if dot.sums_in_int16:
+            yield corrections.Trim(isa, dot)
+    yield from (depthwise.Depthwise(isa, U8, 2 * isa.lanes, False), depthwise.Depthwise(isa, I8, 2 * isa.lanes, True))
+    yield from (
+        pooling.FloatDepthwise(isa, F32),
+        pooling.Pool(isa, U8, Reduction.MAX),
+        pooling.Pool(isa, F32, Reduction.SUM),
+    )
+    yield from (rows.Softmax(isa, log=True), rows.Normalize(isa))
+    yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
+    yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
+    yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
+    yield from (scheduler.RunProgram(architecture), scheduler.Work(architecture), _Exercise(isa))
+    yield from (floats._SwitchControl(architecture, restores) for restores in (False, True))
+
+
+def test_no_kind_of_kernel_is_left_out():
+    def descendants(base):
+        return {each for child in base.__subclasses__() for each in (child, *descendants(child))}
+
+    for module in pkgutil.iter_modules(exact8.kernels.__path__, "exact8.kernels."):
+        importlib.import_module(module.name)
+    ours = {kind for kind in descendants(jit.Kernel) if kind.__module__.startswith("exact8.") and is_dataclass(kind)}
+    leaves = {kind for kind in ours if not kind.__subclasses__() and not inspect.isabstract(kind)}
+    assert leaves == set(map(type, every_kind(REGISTRY["avx2"])))
+
+
+@pytest.mark.parametrize(("name", "architecture", "system"), TARGETS)
+def test_kernels_need_no_library(pretend, name, architecture, system):
+    pretend(architecture, system)
+    for kernel in every_kind(REGISTRY[name]):
+        code = compiler._object(kernel)
+        assert code.startswith(SYSTEMS[system][1])
+        assert undefined_symbols(code) == [], kernel
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("name", [name for name in REGISTRY if name != "portable"])
+def test_inner_loops_use_their_instruction_and_spill_nothing(pretend, name, system):
+    isa, (multiply, products, _) = REGISTRY[name], INNER_LOOPS["BACK_ENDS"][name]
+    pretend(isa.target.architecture, system)
+    fma = "vfmadd" if isa.target.architecture == "x86_64" else "fmla"
+    for dot, instruction, each in [*((dot, multiply, products) for dot in isa.dots), (isa.float_dot, fma, 1)]:
+        assembly = jit.assembly(Gemm(isa, dot, corrected=False))
+        loop = "\n".join(INNER_LOOPS["inner_loop"](assembly, instruction))
+        frame_pointers = re.findall(r"movq\s%rsp, %(rbp)|(?:mov|add)\s(x29), sp", assembly)
+        stack = {"rsp", "sp", *map("".join, frame_pointers)}
+        assert loop.count(instruction) * each * isa.lanes == dot.rows * dot.channels * dot.depth, dot
+        assert not stack & set(re.findall(r"\w+", loop)), f"{dot} spills:\n{loop}"

@@ -1,0 +1,43 @@
+"""One output for each model, on every machine, back end and thread count.
+
+A change to the arithmetic changes these hashes, and users' too.
+"""
+
+import hashlib
+
+import numpy as np
+import pytest
+from small_models import build
+
+import exact8
+from exact8.kernels import base
+
+HASHES = {
+    "encoder-int8": "0c0086810f46f2bd6c2d8b3e0c474991",
+    "residual-int8": "cbc18dfa3345b68035257ac7ad82907b",
+    "depthwise-int8": "3f8e8b0262717a5d22cf9bb17185159c",
+    "encoder-float": "6d16b1e9e6366233522bcefb81041a01",
+    "residual-float": "800cd2a62d69d5dbc5c5116dee3d71e0",
+    "depthwise-float": "d341950ab8c96fb2b81eab17b50004e6",
+}
+
+
+@pytest.mark.parametrize("name", HASHES)
+def test_the_hash(isa, name, monkeypatch):
+    monkeypatch.setattr(base, "_MIN_TASK_CYCLES", 1)  # Or such small steps would not be shared among threads.
+    model, feeds = build(name)
+    for threads in (1, 2, 3):
+        outputs = exact8.InferenceSession(model, threads=threads).run(None, feeds)
+        assert hashlib.sha256(b"".join(output.tobytes() for output in outputs)).hexdigest()[:32] == HASHES[name]
+
+
+@pytest.mark.parametrize("name", HASHES)
+def test_what_is_hashed_is_what_onnx_defines(name):
+    """The reference's float sums have another order, which can move a code by one."""
+    from onnx.reference import ReferenceEvaluator  # Slow to import, and the emulated runs leave this test out.
+
+    model, feeds = build(name)
+    ours = exact8.InferenceSession(model).run(None, feeds)
+    assert len(np.unique(ours[0])) > 100
+    for got, wanted in zip(ours, ReferenceEvaluator(model).run(None, feeds), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=0.04 if "int8" in name else 2e-5)
