@@ -22,9 +22,7 @@ AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 choose_afresh = choose_isa.__wrapped__
 
 
-@pytest.mark.skipif(
-    os.environ.get("QEMU_CPU") not in EMULATED, reason="needs an emulated CPU, whose features are known"
-)
+@pytest.mark.skipif(os.environ.get("QEMU_CPU") not in EMULATED, reason="needs a CPU whose features are known")
 def test_the_emulated_cpu_gets_its_back_end():
     expected = EMULATED[os.environ["QEMU_CPU"]]
     assert exact8.available_isas() == expected

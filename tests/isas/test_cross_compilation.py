@@ -56,10 +56,8 @@ def library_prone_formula(isa):
         x = x.apply(name)
     x = x.apply("power", 3).apply("fma", 2, 1).apply("cast", type=I64).apply("integer_divide", 3)
     instructions, views = linearize(x.apply("cast", type=F64).apply("cast", type=F16))
-    varies = elementwise.Varies
-    return elementwise.Evaluate(
-        isa, instructions, (varies.BY_COLUMN, *[varies.NEVER] * len(views[1:]), varies.BY_COLUMN)
-    )
+    tensor, constant = elementwise.Varies.BY_COLUMN, elementwise.Varies.NEVER
+    return elementwise.Evaluate(isa, instructions, (tensor, *[constant] * len(views[1:]), tensor))
 
 
 def every_kind(isa):

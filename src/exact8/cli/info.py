@@ -48,7 +48,9 @@ def info(
         print_json(fields | {"passed_over": choice.passed_over} | described)
         return
     passed_over = {f"not {name}": why for name, why in choice.passed_over.items()}
-    print_fields(fields | {"isas": ", ".join(available_isas())} | passed_over)
+    lines = list((fields | {"isas": ", ".join(available_isas())}).items())
+    after_reason = list(fields).index("reason") + 1
+    print_fields(dict(lines[:after_reason]) | passed_over | dict(lines[after_reason:]))
     if ports:
         rows = [
             [role.removesuffix("s"), port.name, port.type, f"[{', '.join(map(_size, port.shape))}]"]

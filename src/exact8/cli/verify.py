@@ -48,7 +48,7 @@ def verify(
         with _back_end(isa):
             for count in counts:
                 hashes[isa, count] = _hash(InferenceSession(path, threads=count).run(None, feeds)) if is_sound else None
-    agree = len(set(hashes.values())) == 1
+    agree, input_hash = len(set(hashes.values())) == 1, _hash(feeds.values())
 
     if as_json:
         runs = [{"isa": isa, "threads": count, "hash": digest} for (isa, count), digest in hashes.items()]
@@ -56,11 +56,11 @@ def verify(
             "model": model,
             "version": __version__,
             "inputs": shapes_of(feeds),
-            "input_hash": _hash(feeds.values()),
+            "input_hash": input_hash,
         }
         print_json(given | {"runs": runs, "agree": agree, "outside_promise": unpromised})
     else:
-        print_fields({"version": __version__, "inputs": shapes_line(feeds), "input hash": _hash(feeds.values())})
+        print_fields({"version": __version__, "inputs": shapes_line(feeds), "input hash": input_hash})
         rows = [[*run, digest or "failed its self-test"] for run, digest in hashes.items()]
         print_table(["Back end", "Threads", "Output hash"], rows, numbers=["Threads"])
         caveat = f"another CPU may differ, since NumPy does the arithmetic of {', '.join(unpromised)}"
