@@ -6,7 +6,7 @@ import itertools
 
 from exact8 import jit
 from exact8.isa import Dot
-from exact8.jit import U8, Pointer, Value, Var, loop, strips, when
+from exact8.jit import I64, U8, Pointer, Value, Var, loop, strips, when
 
 
 def multiply_panel(
@@ -15,7 +15,8 @@ def multiply_panel(
 ) -> None:  # fmt: skip
     """Set `sums` [rows][width] to the rows at `codes` times a panel, or if `adds`, add the product to them."""
     # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
-    next_panel, fetched = (panel + depth * dot.channels).view(U8), Var(0)
+    next_fetch = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
+    next_fetch.store_pointer(panel + depth * dot.channels)
     passes = jit.maximum(rows // dot.rows, 1)
     fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
 
@@ -35,8 +36,9 @@ def multiply_panel(
 
         for k in loop(0, depth, dot.depth):
             if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
-                (next_panel + fetched).prefetch()
-                fetched += fetch_bytes
+                ahead = next_fetch.load_pointer(U8)
+                ahead.prefetch()
+                next_fetch.store_pointer(ahead + fetch_bytes)
             groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
             weights = [
                 dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])
