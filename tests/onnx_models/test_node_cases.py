@@ -23,7 +23,8 @@ from exact8.onnx.opsets import NEWEST_OPSET
 TYPES = {
     getattr(TensorProto, name) for name in ("FLOAT", "BOOL", "INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64")
 }
-STANDARD = sorted(op for op in [*OPERATORS, "Constant"] if "." not in op)
+NOT_IN_ONNX = {"SimplifiedLayerNormalization"}  # Despite its domain, ONNX Runtime defines it.
+STANDARD = sorted(op for op in [*OPERATORS, "Constant"] if "." not in op and op not in NOT_IN_ONNX)
 CASES_WITH_INITIALIZERS = 4
 
 

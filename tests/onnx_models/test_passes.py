@@ -17,6 +17,30 @@ def test_weights_stay_codes_through_moves(move):
     model.check(dequantize(x, 0.5) @ dequantize(w, 0.5))
 
 
+@pytest.mark.parametrize("move", ["Identity(v)", "Transpose<perm=[0, 1]>(v)"])
+@pytest.mark.parametrize("live", ["x shape", "x shape w"])
+def test_codes_stay_codes_after_a_data_dependent_shape(move, live):
+    """The sums pass 2^24, where float32 would round on the way."""
+    rng = np.random.default_rng(0)
+    x, w = codes(rng, U8, 3 * 4096) | 128, codes(rng, U8, 4096, 5) | 128
+    nodes = f"""v = DequantizeLinear(w, s) b = {move} d = DequantizeLinear(x, s)
+        same = Abs(shape) a = Reshape(d, same) y = MatMul(a, b)"""
+    model = Model(nodes, live, "y b", x=x, w=w, s=0.5, shape=np.int64([3, 4096]))
+    assert "matmul int8" in model.steps()
+    model.check(dequantize(x, 0.5).reshape(3, -1) @ dequantize(w, 0.5), dequantize(w, 0.5), peer=False)
+
+
+def test_long_sum_of_dequantized_tensors():
+    x = codes(np.random.default_rng(0), S8, 3, 5)
+    nodes = "t0 = DequantizeLinear(x, s) " + " ".join(f"t{index + 1} = Add(t{index}, t0)" for index in range(40))
+    Model(nodes, outputs="t40", x=x, s=0.5).check(41 * dequantize(x, 0.5))
+
+
+def test_dequantized_tensor_may_decide_a_shape():
+    nodes = "d = DequantizeLinear(x, s) r = Range(s, d, s) y = Add(r, d)"
+    Model(nodes, x=U8(4), s=0.5).check(np.float32([2.5, 3, 3.5]))
+
+
 @pytest.mark.parametrize(("axis", "outputs", "is_fused"), [(-1, "y", True), (0, "y", False), (-1, "y v", False)])
 def test_a_spelled_out_normalization(axis, outputs, is_fused):
     nodes = f"""m = ReduceMean<axes=[{axis}]>(x) c = Sub(x, m) p = Pow(c, two) v = ReduceMean<axes=[{axis}]>(p)

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from operator import methodcaller
 
@@ -12,6 +13,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from support import assert_same, random_codes, run_python
+from text_models import Model
 
 from exact8 import InferenceSession, ModelError
 from exact8.graph import engine, planner
@@ -159,6 +161,23 @@ def test_kept_plans_are_bounded(monkeypatch):
     for length in range(1, 50):
         serve(session, 1, length, (length, 2))
     assert live_plans() - others == 5 * 2
+
+
+def test_kept_masks_are_bounded(monkeypatch):
+    monkeypatch.setattr(engine, "KEPT_FOLDED_BYTES", 1 << 20)
+    nodes = """n = Shape(x) square = Concat<axis=0>(n, n) ones = ConstantOfShape<value=float[1] {1}>(square)
+        mask = Trilu(ones) y = MatMul(x, mask)"""
+    model = Model(nodes, x=np.ones(1, np.float32))
+    model.ours(x=np.ones(255, np.float32))
+    tracemalloc.start()
+    try:
+        for length in range(256, 296):
+            np.testing.assert_array_equal(model.ours(x=np.ones(length, np.float32))[0], 1 + np.arange(length))
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 3 << 20  # The 40 masks take 12 MB.
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,30 @@ def quantized(rng, shape, dtype, axis=None):
     return (codes, scale, zero_point, axis or 0), (np.float32(codes) - zero_point.reshape(laid)) * scale.reshape(laid)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_products_of_wide_integers_wrap(dtype):
+    def drawn(*shape):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+
+    rng = np.random.default_rng(0)
+    for left, right in [((2, 1, 3, 4), (5, 4, 2)), ((4,), (2, 4, 3)), ((3, 4), (4,)), ((3, 0), (0, 2))]:
+        a, b = drawn(*left), drawn(*right)
+        np.testing.assert_array_equal(run("MatMul", a, b)[0], a @ b, strict=True)
+    a, b, c = drawn(4, 3), drawn(4, 2), drawn(2)
+    np.testing.assert_array_equal(run("Gemm", a, b, c, transA=1)[0], a.T @ b + c, strict=True)
+    np.testing.assert_array_equal(
+        run("Gemm", a, b, c, transA=1, alpha=2.0, beta=3.0)[0], 2 * a.T @ b + 3 * c, strict=True
+    )
+    with pytest.raises(ValueError, match="must be whole numbers"):
+        run("Gemm", a, b, c, transA=1, alpha=0.5)
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_empty_batch_splits_into_heads(allowzero):
+    (y,) = run("Reshape", np.zeros((0, 9, 32), np.float32), np.int64([0, 9, -1, 16]), allowzero=allowzero)
+    assert y.shape == (0, 9, 2, 16)
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_transposed_and_3d_convolution(seed):
     rng = np.random.default_rng(seed)

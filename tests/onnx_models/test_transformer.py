@@ -71,8 +71,6 @@ def test_quantized_attention(rng, dtype, columns, mask):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        ("<num_heads=3>(x, w, b, mask, x)", "past keys"),
-        ("<num_heads=3, do_rotary=1>(x, w, b)", "rotary"),
         ("<num_heads=5>(x, w, b)", "into 5 heads"),
         ("<num_heads=0>(x, w, b)", "into 0 heads"),
         ("<num_heads=3, qkv_hidden_sizes=[6, 12, 18]>(x, w, b)", "cannot split 36"),
@@ -82,6 +80,21 @@ def test_quantized_attention(rng, dtype, columns, mask):
 def test_attention_refuses(rng, node, message):
     with pytest.raises(ModelError, match=message):
         Model(f"y = ms.Attention{node}", **attention_tensors(rng), mask=FLAGS.T).ours()
+
+
+def test_decoder_options_are_named_at_load_with_other_unsupported_nodes(rng):
+    nodes = """a = ms.Attention<num_heads=3, do_rotary=0>(x, w, b, mask, x)
+        c = ms.Attention<num_heads=3, do_rotary=1>(a, w, b)
+        d = ms.QAttention<num_heads=3>(c, w, b, b, b, "", "", "", x)  y = Unheard(d)"""
+    with pytest.raises(ModelError, match=r"'Unheard'.*\n.*'a'.*: past is not supported\n.*: do_rotary .*\n.*: past "):
+        Model(nodes, **attention_tensors(rng), mask=FLAGS)
+
+
+@pytest.mark.parametrize(
+    "node", ["ms.QuickGelu(x)", "ms.QuickGelu<alpha=1.0>(x)", "SimplifiedLayerNormalization<epsilon=0.5>(x, gamma)"]
+)
+def test_what_the_optimiser_makes_of_swish_and_rms_norm(rng, node):
+    assert_agrees(Model(f"y = {node}", x=floats(rng, BATCH, LENGTH, WIDTH), gamma=floats(rng, WIDTH)))
 
 
 @pytest.mark.parametrize("skip_shape", [(BATCH, LENGTH, WIDTH), (1, LENGTH, WIDTH), (LENGTH, WIDTH)])

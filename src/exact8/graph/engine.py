@@ -7,7 +7,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,10 +28,20 @@ from .trace import Shared
 __all__ = ["Engine", "StepReport"]
 
 KEPT_PLANS = 96
+KEPT_FOLDED_BYTES = 256 << 20
+"""What the plans may hold of values that follow from shapes, beyond what one run needs."""
 _MAX_PROBLEMS_SHOWN = 20
 _EXPLAIN_RUNS = 5
 # Sizes to assume where the model leaves them open, to pack and compile before the first run.
 _GUESSED_BATCH, _GUESSED_LENGTH, _GUESSED_SIDE, _GUESSED_ROWS = 2, 64, 224, 8
+
+
+@dataclass
+class _FoldedBytes:
+    """Of the plans made since they were last dropped. A race between threads only delays the next drop."""
+
+    total: int = 0
+    largest: int = 0
 
 
 class Engine:
@@ -47,6 +57,7 @@ class Engine:
         self.isa: str = shared.isa.name
         self._shared = shared
         self._graph, self._segments, planner = graph, split(graph), Planner(shared, graph.constants)
+        self._folded = folded = _FoldedBytes()
 
         @functools.lru_cache(KEPT_PLANS * max(1, len(self._segments)))
         def plan(
@@ -54,7 +65,10 @@ class Engine:
         ) -> SegmentPlan:
             arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in values]
             with default_floats():
-                return planner.plan(segment, inputs, arrays)
+                planned = planner.plan(segment, inputs, arrays)
+            folded.total += planned.folded_bytes
+            folded.largest = max(folded.largest, planned.folded_bytes)
+            return planned
 
         self._plan = plan
         self._warm_up(planner)
@@ -74,6 +88,9 @@ class Engine:
 
     def run(self, feeds: Mapping[str, Array], timeline: Timeline | None = None) -> list[Array]:
         """All outputs, as arrays that nothing else refers to. The feeds are checked and contiguous."""
+        if self._folded.total > KEPT_FOLDED_BYTES + self._folded.largest * len(self._segments):
+            self._folded.total = self._folded.largest = 0
+            self._plan.cache_clear()
         arrays, constants, fresh = dict(feeds), self._graph.constants, set()
         for segment in self._segments:
             for call in segment.host_calls:

@@ -11,6 +11,7 @@ from exact8.kernels.elementwise import Evaluator
 from exact8.kernels.formula import accumulator
 from exact8.kernels.gemm import Activations, Operand, batch_planes, gemm_step
 from exact8.kernels.packing import PackedWeights
+from exact8.kernels.reduction import Reduction
 from exact8.kernels.view import View
 from exact8.numerics import Array, Shape
 from exact8.runtime import Step
@@ -18,12 +19,13 @@ from exact8.runtime import Step
 from . import products
 from .products import Codes, row_count
 from .quantized import Dequantized
+from .reductions import reduce
 from .tensor import FLOAT32, INT32, Producer, Tensor, broadcast_shapes, require
 from .trace import Label, Trace
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`a @ b + bias` for float32, with NumPy's rules. The bias is as for `scale_sums`."""
+    """`a @ b + bias` with NumPy's rules. The bias is as for `scale_sums`."""
     if a.rank == 1 or b.rank == 1:
         return _with_vectors(lambda x, y: matmul(x, y, bias), a, b)
     shape, reason = _result_shape(a, b), products.why_float(a, b, [-1], [-2])
@@ -32,6 +34,10 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         assert isinstance(b, Dequantized)
         sums = functools.partial(integer_matmul, Codes(a.codes, a.zero_point), Codes(b.codes, b.zero_point))
         return products.scale_sums(sums, a.shape[-1], (a.scale, b.scale), bias)
+    if a.dtype.kind in "iu" and a.dtype.itemsize >= INT32.itemsize:  # Too rare to have a kernel of its own.
+        terms = a.reshape((*a.shape, 1)) * b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+        total = reduce(terms, [terms.rank - 2], Reduction.SUM).to(a.dtype).reshape(shape)
+        return total if bias is None else total + bias
     require(FLOAT32, a, b)
     weights = _pack(b, shape)[0]
     producer = Producer(_step(a, b.shape, shape, Operand(weights)), Label(f"matmul, {weights}", "float", reason))

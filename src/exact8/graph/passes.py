@@ -18,7 +18,8 @@ _SMALL_CONSTANT_BYTES = 256
 _TAKE_CODES = frozenset({"Conv", "ConvTranspose", "MatMul", "com.microsoft.FusedMatMul", "Gemm", "Add", "Mul"})
 _KEEP_CODES = frozenset({"Identity", "Transpose"})
 _KEEP_CODES_PER_TENSOR = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
-_MAX_HOPS = 4
+PASS_CODES_ON = _KEEP_CODES | _KEEP_CODES_PER_TENSOR
+MAX_HOPS = 4
 
 
 def simplify(graph: Graph, shared: Shared) -> Graph:
@@ -67,9 +68,9 @@ def _keeps_codes(node: Node, readers: dict[str, list[Node]], constants: dict[str
     if not node.op.endswith("DequantizeLinear") or node.attributes.get("block_size", 0):
         return False
     is_per_tensor = all(constants[name].size == 1 for name in node.inputs[1:] if name)
-    keep = _KEEP_CODES | _KEEP_CODES_PER_TENSOR if is_per_tensor else _KEEP_CODES
+    keep = PASS_CODES_ON if is_per_tensor else _KEEP_CODES
     reached = [node]
-    for _ in range(_MAX_HOPS):
+    for _ in range(MAX_HOPS):
         reached = [reader for source in reached for name in source.outputs for reader in readers[name]]
         if any(reader.op in _TAKE_CODES or (reader.op == "Gather" and is_per_tensor) for reader in reached):
             return True

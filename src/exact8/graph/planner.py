@@ -23,6 +23,8 @@ class SegmentPlan:
     """The names of the plan's outputs."""
     known: dict[str, Array]
     """The segment's other outputs."""
+    folded_bytes: int
+    """The size of the values that follow from the shapes, such as a causal mask. The plan may hold them all."""
 
 
 class Planner:
@@ -55,7 +57,8 @@ class Planner:
                         elif name in segment.shared:
                             tensor.settle()
             trace.node = None
-            return SegmentPlan(Plan(trace, len(inputs)), computed, known)
+            folded_bytes = sum(x.size * x.dtype.itemsize for results in folded.values() for x in results)
+            return SegmentPlan(Plan(trace, len(inputs)), computed, known, folded_bytes)
         except INPUT_ERRORS as error:
             raise blame(trace.node, error) from error
 

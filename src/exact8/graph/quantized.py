@@ -21,6 +21,8 @@ from exact8.numerics import Array, Codes, DType, Shape
 from .tensor import FLOAT32, INT32, Tensor, apply, broadcast_shapes
 
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_MAX_PARTS = 16
+"""A longer sum goes on in float32, so that the time to trace it does not grow as its square."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,6 +251,8 @@ def add(a: Tensor, b: Tensor) -> Tensor:
                 return Scaled(replace(first, bias=bias if first.bias is None else first.bias + bias))
         _settle_rival(a, b)
         first, second = affine_of(a), affine_of(b)
+        if first and second and len(first.parts) + len(second.parts) > _MAX_PARTS:
+            return a + b
         if first and second and not first.is_clamped and isinstance(b, Dequantized):
             return Scaled(replace(first, parts=first.parts + second.parts))
         if first and second and not second.is_clamped and isinstance(a, Dequantized):

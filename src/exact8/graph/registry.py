@@ -38,6 +38,8 @@ class Operator:
     host: bool
     reads_shape_only: bool
     when: Callable[[Node], bool] | None
+    unsupported: Sequence[str]
+    """Optional inputs that a node must leave out, and attributes that it must leave at 0."""
 
     def by_value(self, position: int) -> bool:
         return bool(self.inputs) and self.inputs[min(position, len(self.inputs) - 1)].annotation.startswith("Array")
@@ -62,6 +64,8 @@ class Operator:
                 found.append(f"the attribute {quoted(name)} is not supported")
             elif not _has_type(value, self.attributes[_keyword(name)].annotation):
                 found.append(f"the attribute {name} has the wrong type")
+        used = given | {name for name, value in node.attributes.items() if isinstance(value, int) and value}
+        found += [f"{name} is not supported" for name in self.unsupported if name in used]
         given.update(map(_keyword, node.attributes), _NOT_ATTRIBUTES)
         required = (p for p in (*positional.values(), *self.attributes.values()) if p.default is p.empty)
         missing = (p.name for p in required if p.name not in given and not p.annotation.endswith("| None"))
@@ -107,7 +111,7 @@ OPERATORS: dict[str, list[Operator]] = defaultdict(list)
 
 def operator(
     *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
-    when: Callable[[Node], bool] | None = None,
+    when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (),
 ) -> Callable[[Function], Function]:  # fmt: skip
     """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
 
@@ -115,7 +119,7 @@ def operator(
         parameters = inspect.signature(function).parameters.values()
         inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
-        entry = Operator(function, inputs, attributes, elementwise, host, reads_shape_only, when)
+        entry = Operator(function, inputs, attributes, elementwise, host, reads_shape_only, when, unsupported)
         for name in names:
             OPERATORS[name].insert(0 if when else len(OPERATORS[name]), entry)
         return function

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from .evaluation import Call
 from .model import Graph
+from .passes import MAX_HOPS, PASS_CODES_ON
 
 
 @dataclass(eq=False)
@@ -36,7 +37,12 @@ def split(graph: Graph) -> list[Segment]:
     # The first segment that can trace with each tensor, and the first that has it as an array at its start.
     traced_in = dict.fromkeys([*graph.constants, *(port.name for port in graph.inputs)], 0)
     held_from, known = dict(traced_in), set(graph.constants)
-    for call in map(Call, graph.nodes):
+    # Only floats would cross a cut, so each segment that reads a dequantized tensor makes it again from its codes.
+    from_codes: dict[str, tuple[Call, ...]] = {}
+    placed: set[tuple[int, Call]] = set()
+    calls = list(map(Call, graph.nodes))
+    by_value = {call.node.inputs[position] for call in calls for position in call.value_positions}
+    for call in calls:
         node, values = call.node, {call.node.inputs[position] for position in call.value_positions}
         inputs, outputs = [name for name in node.inputs if name], [name for name in node.outputs if name]
         is_known = call.operator.reads_shape_only or all(name in known for name in inputs)
@@ -47,7 +53,10 @@ def split(graph: Graph) -> list[Segment]:
             held_from.update(dict.fromkeys(outputs, index))
             continue
         index = max([(held_from if name in values - known else traced_in)[name] for name in inputs], default=0)
-        segments[index].calls.append(call)
+        for each in (*(source for name in inputs for source in from_codes.get(name, ())), call):
+            if (index, each) not in placed:
+                placed.add((index, each))
+                segments[index].calls.append(each)
         traced_in.update(dict.fromkeys(outputs, index))
         held_from.update(dict.fromkeys(outputs, index + 1))
         # Constant weights are dequantized only if their reader turns out to need floats.
@@ -55,6 +64,12 @@ def split(graph: Graph) -> list[Segment]:
         if (is_known or all(name in known or name in values for name in inputs)) and not stays_codes:
             segments[index].known.add(call)
             known.update(outputs)
+        elif not by_value.isdisjoint(outputs):
+            continue
+        elif node.op.endswith("DequantizeLinear"):
+            from_codes.update(dict.fromkeys(outputs, (call,)))
+        elif node.op in PASS_CODES_ON and 0 < len(sources := from_codes.get(node.inputs[0], ())) < MAX_HOPS:
+            from_codes.update(dict.fromkeys(outputs, (*sources, call)))
 
     ordered = [segments[index] for index in range(max(segments, default=-1) + 1)]
     needed = {port.name for port in graph.outputs}

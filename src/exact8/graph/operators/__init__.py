@@ -19,7 +19,6 @@ from . import (
     scatter,
     selection,
     shape,
-    stacked_gemm,
     suppression,
     transformer,
 )
@@ -27,5 +26,5 @@ from . import (
 __all__ = [
     "attention", "control", "convolutions", "einsum", "elementwise", "indexing", "linear", "normalization",
     "padding", "pooling", "qoperator", "quantization", "reduction", "resize", "sampling", "scatter", "selection",
-    "shape", "stacked_gemm", "suppression", "transformer",
+    "shape", "suppression", "transformer",
 ]  # fmt: skip

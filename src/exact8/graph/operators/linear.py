@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from .. import quantized
@@ -24,6 +25,8 @@ def gemm(
 ) -> Tensor:  # fmt: skip
     if a.rank != 2 or b.rank != 2:
         raise ValueError(f"its inputs must be matrices, but have shapes {a.shape} and {b.shape}")
+    if a.dtype.kind in "iu" and (alpha % 1 or beta % 1):
+        raise ValueError(f"for {a.dtype}, alpha and beta must be whole numbers, not {alpha} and {beta}")
     a, b = a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b
     shape = (a.shape[0], b.shape[1])
     if c is not None and broadcast_shapes([shape, c.shape]) != shape:
@@ -33,6 +36,24 @@ def gemm(
     if alpha == beta:
         return quantized.times(matmul(a, b, c), alpha)
     return quantized.add(quantized.times(matmul(a, b), alpha), quantized.times(c, beta))
+
+
+@operator("Gemm", when=lambda node: node.opset >= 29)
+def stacked_gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
+    transB: int = 0,
+) -> Tensor:  # fmt: skip
+    """From opset 29 on, A may have any rank from 1."""
+    if a.rank in (0, 2) or b.rank != 2:
+        return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    if transA and a.rank > 1:
+        a = a.transpose((*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    rows, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], b.shape[0 if transB else 1])
+    if c is not None and broadcast_shapes([shape, c.shape]) != shape:
+        raise ValueError(f"C has shape {c.shape}, which does not broadcast to {shape}")
+    if c is not None and c.rank > 1:
+        c = c.broadcast_to(shape).reshape((rows, shape[-1]))
+    return gemm(a.reshape((rows, a.shape[-1])), b, c, alpha=alpha, beta=beta, transB=transB).reshape(shape)
 
 
 @operator("Conv")

@@ -56,8 +56,10 @@ def reshape(x: Tensor, shape: Array, *, allowzero: int = 0) -> Tensor:
     sizes = [
         x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(integers("shape", shape))
     ]
-    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and x.size % rest == 0:
-        sizes[sizes.index(-1)] = x.size // rest
+    # Beside a 0 any size would do. As in ONNX Runtime it follows from the other axes, so an empty batch passes.
+    total = math.prod(filter(None, x.shape)) if 0 in sizes else x.size
+    if sizes.count(-1) == 1 and (rest := -math.prod(filter(None, sizes))) > 0 and total % rest == 0:
+        sizes[sizes.index(-1)] = total // rest
     if min(sizes, default=0) < 0:
         raise ValueError(f"cannot reshape {x.shape} to {shape.tolist()}")
     return x.reshape(tuple(sizes))

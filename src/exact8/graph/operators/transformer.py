@@ -14,8 +14,8 @@ from .. import movement, quantized, reductions
 from ..matmul import matmul
 from ..registry import operator
 from ..tensor import BOOL, FLOAT32, INT32, Tensor, apply, broadcast_shapes, require
-from .elementwise import compare, gelu, where
-from .normalization import layer_normalization
+from .elementwise import compare, gelu, swish, where
+from .normalization import layer_normalization, rms_normalization
 from .qoperator import matmul_to_float
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -35,6 +35,15 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
 @operator("com.microsoft.FastGelu", elementwise=True)
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(_plus(x, "bias", bias), approximate="tanh")
+
+
+@operator("com.microsoft.QuickGelu", elementwise=True)
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return swish(x, alpha=alpha)
+
+
+# The optimiser writes this one into ONNX's own domain.
+operator("SimplifiedLayerNormalization")(rms_normalization)
 
 
 @operator("com.microsoft.FusedMatMul")
@@ -96,35 +105,33 @@ def embed_layer_normalization(
     return [*layer_normalization(total, gamma, beta, epsilon=epsilon), lengths, total]
 
 
-@operator("com.microsoft.Attention")
+@operator("com.microsoft.Attention", unsupported=("past", "past_sequence_length", "do_rotary"))
 def attention(
     x: Tensor, weights: Tensor, bias: Tensor | None = None, mask_index: Tensor | None = None,
     past: Tensor | None = None, attention_bias: Tensor | None = None, past_sequence_length: Tensor | None = None, *,
     num_heads: int, do_rotary: int = 0, mask_filter_value: float = -10000.0, past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (), rotary_embedding_dim: int = 0, scale: float = 0.0, unidirectional: int = 0,
 ) -> Tensor:  # fmt: skip
-    _require_encoder(x, weights, past or past_sequence_length, do_rotary)
+    _check_ranks(x, weights)
     heads = _heads(_plus(matmul(x, weights), "bias", bias), qkv_hidden_sizes, num_heads)
     return _attend(heads, scale, _penalties(x, mask_index, mask_filter_value, unidirectional), attention_bias)
 
 
-@operator("com.microsoft.QAttention")
+@operator("com.microsoft.QAttention", unsupported=("past", "do_rotary"))
 def quantized_attention(
     x: Tensor, weights: Tensor, bias: Tensor, input_scale: Tensor, weight_scale: Tensor,
     mask_index: Tensor | None = None, input_zero_point: Tensor | None = None, weight_zero_point: Tensor | None = None,
     past: Tensor | None = None, *, num_heads: int, do_rotary: int = 0, mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0, scale: float = 0.0, unidirectional: int = 0,
 ) -> Tensor:  # fmt: skip
-    _require_encoder(x, weights, past, do_rotary)
+    _check_ranks(x, weights)
     projected = matmul_to_float(x, weights, input_scale, weight_scale, input_zero_point, weight_zero_point, bias)
     return _attend(
         _heads(projected, (), num_heads), scale, _penalties(x, mask_index, mask_filter_value, unidirectional)
     )
 
 
-def _require_encoder(x: Tensor, weights: Tensor, past: Tensor | None, do_rotary: int) -> None:
-    if past is not None or do_rotary:
-        raise ValueError("past keys and values and rotary embeddings are not supported")
+def _check_ranks(x: Tensor, weights: Tensor) -> None:
     if (x.rank, weights.rank) != (3, 2):
         raise ValueError(f"its input and weights must have 3 and 2 dimensions, not shapes {x.shape}, {weights.shape}")
 
