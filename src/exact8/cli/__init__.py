@@ -10,15 +10,17 @@ import typer
 from exact8 import __version__
 
 from .bench import bench
+from .compare import compare
 from .demo import demo
 from .explain import explain
 from .info import info
 from .output import error_lines
+from .quantize import quantize
 from .run import run
 from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, bench, explain, verify, info, demo):
+for _command in (run, bench, explain, quantize, compare, verify, info, demo):
     app.command()(_command)
 
 
