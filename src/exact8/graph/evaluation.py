@@ -82,5 +82,5 @@ class Plan:
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
         self._program.run([status, *inputs, *outputs], timings)
         if self._faults and status[0]:
-            raise ModelError(f"{self._faults[status[0] - 1]} {status[1]}")
+            raise ModelError(self._faults[status[0] - 1](int(status[1])))
         return outputs

@@ -58,7 +58,7 @@ class Trace:
         self.labels: list[tuple[Node | None, Label]] = []
         self.temporaries: list[int] = []
         self.arguments: list[tuple[Shape, DType]] = [((2,), np.dtype(np.int64))]
-        self.faults: list[str] = []
+        self.faults: list[Callable[[int], str]] = []
 
     @staticmethod
     def current() -> Trace:
@@ -93,7 +93,12 @@ class Trace:
 
     def index_fault(self, length: int) -> Fault:
         """Where a kernel of the current node reports an index outside an axis of this length."""
-        self.faults.append(f"{self.node}: an axis of length {length} has no index")
+        return self.fault(lambda index: f"an axis of length {length} has no index {index}")
+
+    def fault(self, describe: Callable[[int], str]) -> Fault:
+        """Where a kernel of the current node reports a number, which `describe` turns into the run's error."""
+        node = self.node
+        self.faults.append(lambda number: f"{node}: {describe(number)}")
         return Fault(argument(0), len(self.faults))
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
