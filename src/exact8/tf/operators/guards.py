@@ -1,0 +1,56 @@
+"""Checks that name TensorFlow's arguments.
+
+A message about shapes gives the sizes at fault and no others. The builder relies on that to tell a fault from a
+wrong guess at an unknown size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from exact8.graph.tensor import BOOL, INT64, UINT8, Tensor, apply
+from exact8.graph.trace import Label, Trace
+from exact8.kernels.gather import gather_step
+from exact8.numerics import DType
+from exact8.runtime import Ref
+
+from ..dtypes import type_name
+from .numbers import FLOAT32_MAX, absolute, at_most
+
+_ONE_BYTE = Ref.to(np.zeros(1, np.uint8))
+
+
+def expect_type(name: str, dtype: DType, allowed: Sequence[DType]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(type_name, allowed))}, not {type_name(dtype)}")
+
+
+def expect(name: str, x: Tensor, dtypes: Sequence[DType], rank: int | None = None) -> None:
+    expect_type(name, x.dtype, dtypes)
+    if rank is not None and x.rank != rank:
+        raise ValueError(f"{name} must have {rank} dimensions, not {x.rank}")
+
+
+def expect_bias(bias: Tensor, dtypes: Sequence[DType], channels: int) -> None:
+    expect("bias", bias, dtypes, 1)
+    if bias.size != channels:
+        raise ValueError(f"bias has {bias.size} values, but there are {channels} output channels")
+
+
+def ensure(condition: Tensor, message: str) -> None:
+    """Fails unless every element is true: now if they are known, or else at the end of each run."""
+    if condition.value is not None:
+        if not condition.value.all():
+            raise ValueError(message)
+    elif condition.size:
+        # A false element becomes an index past the end of one byte, which the gather kernel reports.
+        trace, indices = Trace.current(), apply("logical_not", condition, dtype=BOOL).to(INT64).dense()
+        out, fault = trace.allocate(UINT8, indices.shape), trace.fault(lambda _: message)
+        step = gather_step(trace.isa, _ONE_BYTE, (1, 1, 1), indices.ref, indices.size, out.ref, fault, trace.threads)
+        trace.add(step, Label("check", "integer"))
+
+
+def fits_float32(x: Tensor) -> Tensor:
+    return at_most(absolute(x), FLOAT32_MAX)
