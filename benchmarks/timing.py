@@ -5,6 +5,7 @@ Speed drifts within seconds, so engines take turns in one process and each ratio
 
 from __future__ import annotations
 
+import functools
 import platform
 import statistics
 import time
@@ -31,19 +32,24 @@ class Race:
 
 
 def race(engines: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0.0) -> Race:
-    for call in engines.values():
-        call()
-    calls = max(1, round(_TURN_SECONDS / min(_time(call, 1) for call in engines.values())))
-    seconds: dict[str, list[float]] = {name: [] for name in engines}
+    return race_timers({name: functools.partial(time_calls, call) for name, call in engines.items()}, rounds, pause)
+
+
+def race_timers(timers: Mapping[str, Callable[[int], float]], rounds: int, pause: float = 0.0) -> Race:
+    """For engines that time themselves, as one in another process must. A timer is like `time_calls`."""
+    for timer in timers.values():
+        timer(1)
+    calls = max(1, round(_TURN_SECONDS / min(timer(1) for timer in timers.values())))
+    seconds: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
-        for name, call in engines.items():
+        for name, timer in timers.items():
             time.sleep(pause)
-            _time(call, 1 + calls // 2)  # Wakes its threads and refills the caches.
-            seconds[name].append(_time(call, calls))
+            timer(1 + calls // 2)  # Wakes its threads and refills the caches.
+            seconds[name].append(timer(calls))
     return Race(seconds)
 
 
-def _time(call: Callable[[], object], count: int) -> float:
+def time_calls(call: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
         call()

@@ -12,7 +12,7 @@ HEADER = "| Operator | Runs in |\n| --- | --- |\n"
 def table() -> str:
     rows = []
     for name in sorted(OPERATORS, key=lambda name: ("." in name, name)):
-        if not name.startswith("exact8."):
+        if not name.startswith(("exact8.", "tf.")):
             places = sorted({"NumPy" if entry.host else "kernels" for entry in OPERATORS[name]}, key=str.lower)
             rows.append(f"| `{name}` | {' or '.join(places)} |\n")
     return HEADER + "".join(rows)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from exact8.graph.engine import Engine, StepReport
-from exact8.graph.model import Graph, ModelError, Port
+from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.numerics import Array
 from exact8.onnx.feeds import checked_feeds, listed
 from exact8.onnx.options import (
@@ -21,7 +21,7 @@ from exact8.onnx.options import (
     copied_options,
     data_folder,
 )
-from exact8.onnx.reader import ModelMetadata, read_model
+from exact8.onnx.reader import Model, ModelMetadata, read_model
 from exact8.onnx.source import ModelLike, Source, open_source
 from exact8.onnx.types import type_name
 from exact8.runtime import resolve_threads
@@ -40,7 +40,10 @@ class NodeArg:
 
 
 class InferenceSession:
-    """Runs an ONNX model, given as a path, bytes or a ModelProto.
+    """Runs an ONNX model or a frozen TensorFlow GraphDef, given as a path, bytes or an ONNX ModelProto.
+
+    In a GraphDef, `inputs` names tensors to feed besides the placeholders, and `outputs` those to compute, by
+    default the ones that no node reads.
 
     The thread count is `threads`, else `sess_options.intra_op_num_threads`, else `EXACT8_THREADS`, else the CPUs
     that this process may use. Many threads may call a session at once. Its pickle holds the whole model.
@@ -54,13 +57,16 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         *,
         threads: int | None = None,
+        inputs: Iterable[str] | None = None,
+        outputs: Iterable[str] | None = None,
     ) -> None:
         self._options = copied_options(sess_options)
         check_providers(providers, provider_options)
         self._threads = threads if threads is not None else self._options.intra_op_num_threads or None
         count = resolve_threads(self._threads)
         self._source = open_source(path_or_bytes, data_folder(self._options))
-        self._loaded = _LoadedModel(self._source, count)
+        self._ends = _names("inputs", inputs), _names("outputs", outputs)
+        self._loaded = _LoadedModel(self._source, count, *self._ends)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_loaded"}
@@ -68,7 +74,7 @@ class InferenceSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The kernels, and the default thread count, are those of the machine that unpickles."""
         vars(self).update(state)
-        self._loaded = _LoadedModel(self._source, resolve_threads(self._threads))
+        self._loaded = _LoadedModel(self._source, resolve_threads(self._threads), *self._ends)
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -118,8 +124,11 @@ class InferenceSession:
 class _LoadedModel:
     """The part of a session that is rebuilt, not pickled."""
 
-    def __init__(self, source: Source, threads: int) -> None:
-        self.model = read_model(source)
+    def __init__(self, source: Source, threads: int, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self._is_graphdef = source.is_graphdef
+        self.model = _read_graphdef(source, inputs, outputs) if self._is_graphdef else read_model(source)
+        if (inputs or outputs) and not self._is_graphdef:
+            raise ModelError(f"{source.label}: inputs and outputs can be named only for a TensorFlow GraphDef")
         graph = self.model.graph
         # Exporters also write an empty shape for an unknown one, so ONNX Runtime holds no feed to it.
         self._ports = {
@@ -138,17 +147,51 @@ class _LoadedModel:
             return []
         if isinstance(names, str | Mapping):
             raise TypeError(f"output_names must be a list of names or None, not a {type(names).__name__}")
-        names = list(names)
+        names = list(map(self._port_name, names))
         if unknown := [name for name in names if name not in self._positions]:
             raise ModelError(f"unknown output {listed(unknown)}; the model's outputs are {listed(self._positions)}")
         return [self._positions[name] for name in names]
 
     def prepare(self, input_feed: Mapping[str, Any]) -> tuple[Engine, dict[str, Array]]:
         graph = self.model.graph
+        if self._is_graphdef and isinstance(input_feed, Mapping):
+            input_feed = self._by_port_name(input_feed)
         feeds = checked_feeds(input_feed, graph, self._ports)
         if len(feeds) == len(graph.inputs):
             return self.engine, feeds
         return self._overriding_engine(frozenset(name for name in feeds if name in graph.constants)), feeds
+
+    def _port_name(self, name: str) -> str:
+        """TensorFlow calls a node's first output both "name" and "name:0"."""
+        return name.removesuffix(":0") if self._is_graphdef and isinstance(name, str) else name
+
+    def _by_port_name(self, input_feed: Mapping[str, Any]) -> dict[str, Any]:
+        feeds = {}
+        for name, value in input_feed.items():
+            if (port := self._port_name(name)) in feeds:
+                raise ModelError(f"input {quoted(port)} is given twice")
+            feeds[port] = value
+        return feeds
+
+
+def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        found = tuple(names)
+        if all(isinstance(name, str) for name in found):
+            return found
+    raise TypeError(f"{argument} must be a list of names or None")
+
+
+def _read_graphdef(source: Source, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
+    from exact8.tf.graphdef import read_graphdef  # An ONNX model need not wait for this.
+
+    try:
+        graph, overridable = read_graphdef(source.data, source.is_text_graphdef, inputs, outputs)
+    except ModelError as error:
+        raise ModelError(f"{source.label}: {error}") from None
+    return Model(graph, overridable, ModelMetadata("tensorflow", "", "", "", "", 0, {}))
 
 
 def _engine(graph: Graph, ports: Mapping[str, Port], threads: int, overridden: frozenset[str]) -> Engine:

@@ -13,12 +13,13 @@ import typer
 
 from exact8.isa import current_isa
 from exact8.numerics import Array
+from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession
 
 from .info import cpu_name
 from .models import model_path
-from .options import Inputs, Json, Model, Seed, Sizes, Threads
+from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, Sizes, Threads
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .peer import PeerError, differences, onnxruntime_call
 from .samples import batch_size, given_or_generated
@@ -36,6 +37,8 @@ def bench(
     seed: Seed = 0,
     seconds: Annotated[float, typer.Option("--seconds", help="How long to measure.")] = 5,
     alone: Annotated[bool, typer.Option("--alone", help="Leave ONNX Runtime out.")] = False,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
@@ -44,14 +47,14 @@ def bench(
         raise ValueError(f"--seconds must be from 0 to {_MAX_SECONDS}, not {seconds}")
     threads, path = resolve_threads(threads), model_path(model)
     start = time.perf_counter()
-    session = InferenceSession(path, threads=threads)
+    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
     load_seconds = time.perf_counter() - start
     feeds = given_or_generated(session, inputs, sizes, seed)
     outputs, names = session.run(None, feeds), [port.name for port in session.get_outputs()]
 
     peers: dict[str, Callable[[], list[Array]]] = {}
     skipped = {}
-    for name, is_exact in () if alone else _PEER_IS_EXACT.items():
+    for name, is_exact in () if alone or open_source(path).is_graphdef else _PEER_IS_EXACT.items():
         try:
             peers[name] = onnxruntime_call(path, feeds, threads, exact=is_exact)
         except PeerError as error:

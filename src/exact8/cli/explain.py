@@ -9,7 +9,7 @@ from dataclasses import asdict
 from exact8.session import InferenceSession
 
 from .models import model_path
-from .options import Inputs, Json, Model, Seed, Sizes, Threads
+from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, Sizes, Threads
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
@@ -19,11 +19,13 @@ def explain(
     inputs: Inputs = None,
     sizes: Sizes = None,
     seed: Seed = 0,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Show each step of a run: its nodes, kernel, kind and time, and why it is not in int8."""
-    session = InferenceSession(model_path(model), threads=threads)
+    session = InferenceSession(model_path(model), threads=threads, inputs=input_names, outputs=output_names)
     feeds = given_or_generated(session, inputs, sizes, seed)
     steps = session.explain(feeds)
     total = sum(step.seconds for step in steps)

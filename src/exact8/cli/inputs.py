@@ -19,13 +19,14 @@ def load_inputs(session: InferenceSession, arguments: Sequence[str] | None) -> d
     """Arrays without a name go, in order, to the inputs that nothing else names. The session checks the result."""
     names = [port.name for port in session.get_inputs()]
     known = names + [port.name for port in session.get_overridable_initializers()]
+    spellings = spellings_of(known)
     feeds: dict[str, Array] = {}
     unnamed: list[Array] = []
     for argument in arguments or ():
-        for name, array in _arrays_of(argument, known):
-            if name is None:
+        for spelling, array in _arrays_of(argument, known):
+            if spelling is None:
                 unnamed.append(array)
-            elif name in feeds:
+            elif (name := spellings.get(spelling, spelling)) in feeds:
                 raise ValueError(f"input {quoted(name)} is given twice")
             else:
                 feeds[name] = array
@@ -35,9 +36,14 @@ def load_inputs(session: InferenceSession, arguments: Sequence[str] | None) -> d
     return feeds | dict(zip(free, unnamed, strict=False))
 
 
+def spellings_of(names: Sequence[str]) -> dict[str, str]:
+    """From what a user may call an input to its name. In TensorFlow, "x:0" means "x"."""
+    return {f"{name}:0": name for name in names} | {name: name for name in names}
+
+
 def _arrays_of(argument: str, names: Sequence[str]) -> Iterator[tuple[str | None, Array]]:
     """Both a name and a path may hold "=", so the model's names decide where the name ends."""
-    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    name = max((name for name in spellings_of(names) if argument.startswith(f"{name}=")), key=len, default=None)
     if name is None and "=" in argument and not Path(argument).exists():
         raise ValueError(f"{quoted(argument)} names neither a file nor an input; the inputs are {listed(names)}")
     path = Path(argument if name is None else argument[len(name) + 1 :])

@@ -27,6 +27,8 @@ def model_path(model: str) -> Path:
     path = _download(repository, file, address["revision"])
     commit = path.parents[len(file.parts) - 1].name  # The cache names a snapshot's folder for it.
     source = open_source(path)
+    if source.is_graphdef:
+        return path
     try:
         locations = set(_external_files(wire.parse(source.data)[0]))
     except ModelError as error:

@@ -6,12 +6,20 @@ from typing import Annotated
 
 import typer
 
-MODEL_HELP = "An .onnx file, or hf://OWNER/REPO/FILE."
+MODEL_HELP = "An .onnx file, a frozen TensorFlow graph (.pb or .pbtxt), or hf://OWNER/REPO/FILE."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(metavar="[INPUT]...", help="An .npz file of named arrays, an .npy file, or NAME=FILE."),
+]
+InputNames = Annotated[
+    list[str] | None,
+    typer.Option("--input-name", metavar="NAME", help="In a TensorFlow graph, a tensor to feed. May be repeated."),
+]
+OutputNames = Annotated[
+    list[str] | None,
+    typer.Option("--output-name", metavar="NAME", help="In a TensorFlow graph, a tensor to compute. May be repeated."),
 ]
 Sizes = Annotated[
     list[str] | None,

@@ -17,7 +17,7 @@ from exact8.session import InferenceSession
 
 from .inputs import load_inputs
 from .models import model_path
-from .options import Inputs, Json, Model, Threads
+from .options import InputNames, Inputs, Json, Model, OutputNames, Threads
 from .output import print_fields, print_json, print_table
 
 _SHOWN_VALUES = 6
@@ -27,13 +27,15 @@ def run(
     model: Model,
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Run a model on arrays from files, and summarise or save its outputs."""
     if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
         raise ValueError(f"--output {quoted(str(output))} must name an .npz file in a folder that exists")
-    session = InferenceSession(model_path(model), threads=threads)
+    session = InferenceSession(model_path(model), threads=threads, inputs=input_names, outputs=output_names)
     names = [port.name for port in session.get_outputs()]
     arrays = dict(zip(names, session.run(None, load_inputs(session, inputs)), strict=True))
     if output:

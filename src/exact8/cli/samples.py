@@ -14,7 +14,7 @@ from exact8.onnx.feeds import listed
 from exact8.onnx.types import DTYPES, type_name
 from exact8.session import InferenceSession, NodeArg
 
-from .inputs import load_inputs
+from .inputs import load_inputs, spellings_of
 
 _DTYPES = {type_name(dtype): dtype for dtype in DTYPES.values()}
 _SIZE = re.compile(r"(.+)=(\d{1,18}(?:,\d{1,18})*)", re.DOTALL)
@@ -49,14 +49,14 @@ def given_or_generated(
 def _parse_sizes(sizes: Sequence[str], ports: Sequence[NodeArg]) -> tuple[dict[str, int], dict[str, Shape]]:
     inputs = [port.name for port in ports]
     named_axes = dict.fromkeys(axis for port in ports for axis in port.shape if isinstance(axis, str))
-    axes, shapes = {}, {}
+    axes, shapes, spellings = {}, {}, spellings_of(inputs)
     for text in sizes:
         match = _SIZE.fullmatch(text)
         name, numbers = (match[1], tuple(map(int, match[2].split(",")))) if match else (None, ())
         if name in named_axes and len(numbers) == 1:
             axes[name] = numbers[0]
-        elif name in inputs:
-            shapes[name] = numbers
+        elif name in spellings:
+            shapes[spellings[name]] = numbers
         else:
             raise ValueError(
                 f"--size {quoted(text)} is neither AXIS=N nor INPUT=N,N,...; the inputs to generate are"

@@ -24,7 +24,7 @@ from .registry import find
 from .segments import Segment, split
 from .trace import Shared
 
-__all__ = ["Engine", "StepReport"]
+__all__ = ["Engine", "StepReport", "check_support"]
 
 KEPT_PLANS = 96
 _MAX_PROBLEMS_SHOWN = 20
@@ -36,7 +36,7 @@ _GUESSED_BATCH, _GUESSED_LENGTH, _GUESSED_SIDE, _GUESSED_ROWS = 2, 64, 224, 8
 class Engine:
     def __init__(self, graph: Graph, threads: int) -> None:
         """Raises a ModelError that names everything in the graph that is not supported."""
-        _check_support(graph)
+        check_support(graph)
         with default_floats():
             self._prepare(graph, Shared(current_isa(), threads))
 
@@ -143,7 +143,7 @@ def _all_nodes(graph: Graph) -> Iterator[Node]:
                 yield from _all_nodes(value)
 
 
-def _check_support(graph: Graph) -> None:
+def check_support(graph: Graph) -> None:
     unknown: dict[str, list[Node]] = defaultdict(list)
     problems = []
     for node in _all_nodes(graph):

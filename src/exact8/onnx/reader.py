@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from exact8.graph.model import Graph, ModelError, Node, Port, quoted
+from exact8.graph.order import sorted_nodes
 from exact8.numerics import Array
 
 from . import wire
 from .opsets import OLDEST_OPSET, domain_name, read_opsets, supported_opset
-from .order import sorted_nodes
 from .schema import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, text
 from .source import ModelLike, Source, open_source
 from .tensors import TensorReader, frozen
@@ -195,6 +195,8 @@ class _Reader:
             self._inline(function, node, attributes, scope, graph)
             return
 
+        if node.op.startswith("tf."):
+            raise ModelError(f"{node} is not supported: TensorFlow's operators are read only from a GraphDef")
         if node.op in _FOUR_BIT_OPS:
             raise ModelError(f"{node} is for 4-bit and other packed weights, which are not supported: {USE_8_BITS}")
         if domain:  # ONNX Runtime's optimiser does not always import its own domain.

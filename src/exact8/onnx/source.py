@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -17,7 +18,7 @@ ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview |
 MAX_MODEL_BYTES = 2**31 - 1
 """Protobuf's limit."""
 
-_TOO_LARGE = "an ONNX model holds at most 2 GiB: save the weights as external data and pass the file's path"
+_TOO_LARGE = "a model's file holds at most 2 GiB: in ONNX, save the weights as external data and pass the file's path"
 _LFS_SIGNATURE = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the data: run `git lfs pull`, or download the file itself"
 _OTHER_FORMATS = (
@@ -25,6 +26,17 @@ _OTHER_FORMATS = (
     (4, b"TFL3", "this is a .tflite model: convert it with `python -m tf2onnx.convert --tflite FILE --output OUT`"),
     (4, b"ORTM", "this is in ONNX Runtime's own .ort format: use the .onnx file that it was made from"),
     (0, b"PK\x03\x04", "this is a zip archive, such as a PyTorch or Keras checkpoint: export the model to ONNX"),
+)
+_TEXT_START = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*+\n)*+"
+_TEXT_GRAPHDEF = re.compile(_TEXT_START + rb"(?:node|versions|library)\s*+:?\s*+[{<\[]")
+# A GraphDef opens with a node, whose first field is its name. In ONNX and in a SavedModel, field 1 is a number.
+_BINARY_GRAPHDEF = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n")
+_SAVED_MODEL = re.compile(
+    rb"\x08\x01\x12[\x80-\xff]{0,4}[\x00-\x7f]\n|" + _TEXT_START + rb"(?:saved_model_schema_version|meta_graphs)"
+)
+_SAVED_MODEL_ADVICE = (
+    "is a TensorFlow SavedModel, and only frozen graphs are read: freeze one of its signatures with TensorFlow's"
+    " convert_variables_to_constants_v2, and write that graph with tf.io.write_graph"
 )
 
 
@@ -39,6 +51,15 @@ class Source:
     """External data is looked up in the first, and must lie inside one of them once links are resolved."""
     _by_location: dict[str, bytes] = field(default_factory=dict, repr=False)
     _by_file: dict[tuple[int, int] | str, bytes] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_text_graphdef(self) -> bool:
+        return bool(_TEXT_GRAPHDEF.match(self.data))
+
+    @property
+    def is_graphdef(self) -> bool:
+        """Whether it is TensorFlow's format, not ONNX."""
+        return self.is_text_graphdef or bool(_BINARY_GRAPHDEF.match(self.data))
 
     def external(self, location: str) -> bytes:
         if location not in self._by_location:
@@ -83,6 +104,8 @@ def open_source(model: ModelLike, data_folder: str | None = None) -> Source:
     for offset, signature, advice in _OTHER_FORMATS:
         if source.data.startswith(signature, offset):
             raise ModelError(f"{source.label}: {advice}")
+    if _SAVED_MODEL.match(source.data):
+        raise ModelError(f"{source.label} {_SAVED_MODEL_ADVICE}")
     return source
 
 
@@ -90,7 +113,9 @@ def _open_file(path: Path) -> Source:
     label = quoted(str(path), limit=400)
     size = path.stat().st_size
     if path.is_dir():
-        raise ModelError(f"{label} is a folder: pass the path of an .onnx file")
+        if any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
+            raise ModelError(f"{label} {_SAVED_MODEL_ADVICE}")
+        raise ModelError(f"{label} is a folder: pass the path of an .onnx, .pb or .pbtxt file")
     if not path.is_file():
         raise ModelError(f"{label} is not a regular file")
     if size > MAX_MODEL_BYTES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 
-from exact8.graph.model import ModelError, Node, names_read
+from .model import ModelError, Node, names_read
 
 
 def sorted_nodes(nodes: list[Node]) -> list[Node]:

@@ -1,0 +1,95 @@
+"""Graphs that TensorFlow wrote give the outputs that TensorFlow computed."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.compat.proto.graph_pb2 import GraphDef
+from typer.testing import CliRunner
+
+import exact8
+from exact8.cli import app
+
+GRAPHS = Path(__file__).with_name("graphs")
+
+
+def recording(name):
+    with np.load(GRAPHS / f"{name}.npz") as file:
+        return [{key.split()[1]: file[key] for key in file if key.split()[0] == side} for side in ("in", "out")]
+
+
+def assert_matches(results, expected):
+    for result, (name, value) in zip(results, expected.items(), strict=True):
+        assert (result.dtype, result.shape) == (value.dtype, value.shape), name
+        if value.dtype.kind == "f":
+            np.testing.assert_allclose(result, value, rtol=1e-5, atol=2e-6, err_msg=name)
+        else:
+            np.testing.assert_array_equal(result, value, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "file", ["classifier.pb", "floats.pb", "constants.pb", "classic.pb", "fused.pb", "fused.pbtxt"]
+)
+def test_outputs_are_tensorflows(file):
+    feeds, expected = recording(Path(file).stem)
+    assert_matches(exact8.InferenceSession(GRAPHS / file, outputs=expected).run(list(expected), feeds), expected)
+
+
+def test_inputs_and_outputs_are_found():
+    session, (feeds, expected) = exact8.InferenceSession(GRAPHS / "classifier.pb"), recording("classifier")
+    assert [(x.name, x.type, x.shape) for x in session.get_inputs()] == [("image", "tensor(float)", [None, 9, 9, 3])]
+    assert [f"{port.name}:0" for port in session.get_outputs()] == list(expected)
+    assert_matches(session.run(None, {"image": feeds["image:0"][1:]}), {k: v[1:] for k, v in expected.items()})
+
+
+def test_order_of_nodes_does_not_matter():
+    graph, (feeds, expected) = GraphDef.FromString((GRAPHS / "classic.pb").read_bytes()), recording("classic")
+    session = exact8.InferenceSession(GraphDef(node=graph.node[::-1]).SerializeToString(), outputs=expected)
+    assert_matches(session.run(None, feeds), expected)
+
+
+def test_named_inputs_cut_the_graph_and_survive_pickling(tmp_path):
+    items, path = list(recording("classic")[1].items()), tmp_path / "model.onnx"
+    pooled, expected = dict(items[:3]), dict(items[3:])
+    path.write_bytes((GRAPHS / "classic.pb").read_bytes())
+    pickled = pickle.dumps(exact8.InferenceSession(path, inputs=pooled, outputs=expected))
+    path.unlink()
+    session = pickle.loads(pickled)
+    assert [port.type for port in session.get_inputs()] == ["tensor(uint8)", "tensor(float)", "tensor(float)"]
+    assert_matches(session.run(None, pooled), expected)
+
+
+def test_default_of_a_placeholder_can_be_replaced():
+    session, x = exact8.InferenceSession(GRAPHS / "floats.pb", outputs=["Identity"]), recording("floats")[0]["x:0"]
+    assert [port.name for port in session.get_overridable_initializers()] == ["gain"]
+    np.testing.assert_array_equal(session.run(None, {"x": x, "gain:0": np.float32(3)})[0], x[0, 0] * 3)
+
+
+def test_each_fused_operator_is_one_int8_step():
+    steps = exact8.InferenceSession(GRAPHS / "fused.pb").explain(recording("fused")[0])
+    assert [step.kind for step in steps] == ["int8"] * 6
+
+
+def test_command_line(tmp_path):
+    def command(*words):
+        result = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
+        return json.loads(result.stdout)
+
+    (feeds, expected), model = recording("fused"), GRAPHS / "fused.pbtxt"
+    np.save(tmp_path / "x.npy", feeds["image:0"])
+    command("run", model, f"image:0={tmp_path / 'x.npy'}", "--output-name", "logits:0", "-o", tmp_path / "y.npz")
+    with np.load(tmp_path / "y.npz") as saved:
+        assert_matches([saved["logits"]], {"logits": expected["logits:0"]})
+    cut = command("explain", model, "--input-name", "QuantizeV2", "--size", "QuantizeV2:0=1,8,8,4")
+    assert list(cut["inputs"]) == ["QuantizeV2", "image"]
+    measured = command("bench", model, "--seconds", 0)
+    assert (list(measured["engines"]), measured["skipped"]) == (["exact8"], {})
+
+
+def test_tensorflow_is_never_imported():
+    code = "import sys, exact8; exact8.InferenceSession(sys.argv[1]); sys.exit('tensorflow' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, GRAPHS / "classifier.pb"], check=True)
