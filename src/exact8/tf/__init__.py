@@ -3,6 +3,9 @@
 Type attributes take a NumPy dtype or TensorFlow's name for it. `name` has an effect only in a `Scope`.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from .arithmetic import QuantizedAdd, QuantizedBiasAdd, QuantizedMul, QuantizedRelu, QuantizedRelu6, QuantizedReluX
 from .conversion import (
     Dequantize,
@@ -41,8 +44,14 @@ from .matmul import (
 )
 from .movement import QuantizedAvgPool, QuantizedConcat, QuantizedMaxPool, QuantizedReshape
 
+if TYPE_CHECKING:
+    from .builder import Operation, Output, Scope
+    from .compiled import Session
+
 __all__ = [
     "Dequantize",
+    "Operation",
+    "Output",
     "QuantizeDownAndShrinkRange",
     "QuantizeV2",
     "QuantizedAdd",
@@ -81,4 +90,15 @@ __all__ = [
     "RequantizationRangePerChannel",
     "Requantize",
     "RequantizePerChannel",
+    "Scope",
+    "Session",
 ]
+
+_IMPORTED_ON_USE = {"Operation": ".builder", "Output": ".builder", "Scope": ".builder", "Session": ".compiled"}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name):
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_IMPORTED_ON_USE[name], __name__), name)

@@ -59,7 +59,7 @@ def add(
 
     def share(codes: Tensor, own: Range, is_single: bool) -> Tensor:
         """TensorFlow converts a single code, but draws a line with a whole slope for any more."""
-        own.spanning_scale()
+        ensure(less(own.low, own.high), f"{own} give a scale of zero")
 
         def converted(code: Tensor) -> Tensor:
             return once(truncate(result.code(once(own.value(code, UINT8)), INT32), INT32))
@@ -87,11 +87,12 @@ def bias_add(
     density = result.density32(INT32)
 
     def share(codes: Tensor, own: Range) -> Tensor:
-        """0.0 is code 0 of a symmetric range, so there is no offset, which TensorFlow's float32 can get wrong."""
+        """Without the offset of `code32`, which float32 can get wrong by 128."""
         steps = apply("clamp", own.value32(codes) * density, -(2.0**30), 2.0**30)
         return apply("convert", apply("round_half_away", steps), dtype=INT32)
 
-    return share(input, input_range) + once(share(bias, bias_range)), *result.ends
+    zero_point = once(truncate(result.zero_point(INT32), INT32))
+    return share(input, input_range) + once(share(bias, bias_range) + zero_point), *result.ends
 
 
 def _sum_range(first: Range, second: Range, headroom: float) -> Range:

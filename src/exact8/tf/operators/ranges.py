@@ -71,11 +71,11 @@ class Range:
 
     def code(self, x: Tensor, dtype: DType) -> Tensor:
         """The nearest code, on a grid that holds 0.0. It is not clamped to the type."""
-        density = once(_ratio(_steps(dtype), self.width()))
+        density = self._density(dtype)
         return away(x.to(FLOAT64) * density) - once(away(self.low.to(FLOAT64) * density) - limits(dtype)[0])
 
     def zero_point(self, dtype: DType) -> Tensor:
-        return once(limits(dtype)[0] - away(once(self.low.to(FLOAT64) * _ratio(_steps(dtype), self.width()))))
+        return once(limits(dtype)[0] - away(once(self.low.to(FLOAT64) * self._density(dtype))))
 
     def value(self, codes: Tensor, dtype: DType) -> Tensor:
         """The inverse of `code`, rounded to float32."""
@@ -102,6 +102,11 @@ class Range:
         density = once(_ratio(_steps(dtype), self.width32().to(FLOAT64)).to(FLOAT32))
         ensure(fits_float32(density), f"{self} give a scale of zero")
         return density
+
+    def _density(self, dtype: DType) -> Tensor:
+        """In TensorFlow's order of operations, since the zero point of a symmetric range is a tie."""
+        count = _steps(dtype) + 1
+        return once(_ratio(count, self.width() * (count / (count - 1))))
 
     def _snapped_low32(self, step: Tensor) -> Tensor:
         return once(where(less(0, step), away(self.low / step) * step, self.low))

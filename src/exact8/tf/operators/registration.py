@@ -40,7 +40,7 @@ def _adapted(schema: Schema, definition: Callable[..., Any]) -> Callable[..., An
                 attributes[name] = value
             elif value is not None and name in schema.inferred_types:
                 described = schema.inferred_types[name]
-                tensor = inputs[described][0] if described in schema.lists else inputs[described]
+                tensor = flat[schema.inputs.index(described)]
                 expect_type(f"{name}, the type of {described},", value, [tensor.dtype])
             elif value is not None and value != len(inputs[schema.lists[0]]):
                 raise ValueError(f"{name} is {value}, but there are {len(inputs[schema.lists[0]])} {schema.lists[0]}")

@@ -106,9 +106,7 @@ def slides_over(
     slides = slides_of((1, 1, *sizes), taps, spatial("strides", strides), spatial("dilations", dilations), pads, mode)
     for slide, size in zip(slides, sizes, strict=True):
         if size and slide.out_size(size) < 1:
-            raise ValueError(
-                f"{name} spans {slide.span} pixels, but input has {size + sum(slide.padding)} with padding"
-            )
+            raise ValueError(f"{name} spans {slide.span} pixels, but input has {size + sum(slide.padding)}, padded")
     return slides
 
 
