@@ -156,7 +156,6 @@ def test_a_classic_chain_is_one_step():
     scope = tf.Scope()
     images = scope.placeholder("quint8", x.shape)
     session = scope.compile([chain(scope.add, images)])
-    assert [len(step.nodes) for step in session.explain({images: x}) if step.kind == "int8"][-1:] == [5]
-    assert len(session.explain({images: x})) == 1
+    assert [len(step.nodes) for step in session.explain({images: x})] == [5]
     expected = chain(lambda operator, *args, **kwargs: operator(*args, **kwargs), x)
     assert_array_equal(session.run(None, {images: x})[0], expected)

@@ -12,7 +12,21 @@ from exact8.graph.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.numerics import DType
 
 from .guards import ensure, expect, expect_bias, expect_type
-from .numbers import FLOAT64, at_most, both, clamp, is_zero, larger, less, limits, once, saturate, smaller, truncate
+from .numbers import (
+    FLOAT64,
+    at_most,
+    away,
+    both,
+    clamp,
+    is_zero,
+    larger,
+    less,
+    limits,
+    once,
+    saturate,
+    smaller,
+    truncate,
+)
 from .ranges import Quantized, Range, expect_end, qint32_range, symmetric_range
 from .registration import defines
 from .sums import Contraction
@@ -88,7 +102,10 @@ def bias_add(
 
     def share(codes: Tensor, own: Range) -> Tensor:
         """Without the offset of `code32`, which float32 can get wrong by 128."""
-        steps = apply("clamp", own.value32(codes) * density, -(2.0**30), 2.0**30)
+        steps = own.value32(codes) * density
+        if steps.value is not None:
+            return truncate(away(steps), INT32)
+        steps = apply("clamp", steps, -(2.0**30), 2.0**30)
         return apply("convert", apply("round_half_away", steps), dtype=INT32)
 
     zero_point = once(truncate(result.zero_point(INT32), INT32))

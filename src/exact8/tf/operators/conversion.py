@@ -136,12 +136,20 @@ def _requantized(input: Tensor, given: Range, requested: Range, out_type: DType)
     start = away(once(where(has_width, requested.low.to(FLOAT64) * (255 * _FIXED_ONE) / wide_width, 0)))
     ensure(both(less(slope, 2.0**62), less(absolute(middle), 2.0**61)), f"{requested} are too close for {given}")
     offset = once(truncate(middle, INT64) - truncate(start, INT64) + _FIXED_ONE // 2)
-    # The slope is split at 2^32, so that no product overflows.
-    upper = once(apply("floor", slope / 2.0**32))
-    lower, codes = once(truncate(slope - upper * 2.0**32, INT64)), input.to(INT64)
-    fixed = codes * once(truncate(upper, INT64)) + apply("shift_right", codes * lower, 32) + offset
-    within = apply("clamp", fixed, 0, 255 * _FIXED_ONE).to(INT32)
+    within = apply("clamp", _fixed_point(input, slope, offset), 0, 255 * _FIXED_ONE).to(INT32)
     return apply("shift_right", within, 16).to(UINT8), *requested.ends
+
+
+def _fixed_point(codes: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
+    """`(codes * trunc(slope) >> 32) + offset` without overflow. It is exact wherever the output does not saturate."""
+    if slope.value is not None and offset.value is not None and abs(offset.value) < 2**29:
+        # Beyond this reach the first term passes 2^30, and saturates whatever the offset.
+        reach = 2**62 // max(int(slope.value), 1) + 1
+        codes = clamp(codes, -reach, reach) if reach < 2**31 else codes
+        return apply("shift_right", codes.to(INT64) * int(slope.value), 32) + offset
+    upper = once(apply("floor", slope / 2.0**32))
+    lower, codes = once(truncate(slope - upper * 2.0**32, INT64)), codes.to(INT64)
+    return codes * once(truncate(upper, INT64)) + apply("shift_right", codes * lower, 32) + offset
 
 
 def _extremes(input: Tensor, axes: range) -> tuple[Tensor, Tensor]:
