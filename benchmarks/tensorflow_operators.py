@@ -5,6 +5,8 @@
 TensorFlow writes each graph, with constant weights and ranges. Both engines run it from Python, and time themselves.
 The weights are random and use all 8 bits. Without VNNI, TensorFlow's sums can then saturate, so the outputs are
 compared on inputs of 7 bits. Its signed sum stops at 127, so the range of that output is twice what it needs.
+
+Race tensorflow-cpu 2.21. On AVX2, 2.22 runs the matmuls in oneDNN's reference code, which takes seconds for a call.
 """
 
 from __future__ import annotations
@@ -69,11 +71,15 @@ def cases() -> Iterator[Case]:
 
 
 def recipe_of(case: Case) -> Recipe:
+    """TensorFlow overwrites the summand, and crashes if it was fed, so it gets a copy. exact8 is fed past that."""
     recipe = Recipe()
     fed = {
         name: recipe.add("Placeholder", name, dtype=f"q{array.dtype}", shape=array.shape)[0]
         for name, array in case.feeds.items()
     }
+    if "summand" in fed:
+        plain = recipe.add("Bitcast", "plain", input=fed["summand"], type="int8")[0]
+        fed["summand"] = recipe.add("Bitcast", "copy", input=recipe.add("DeepCopy", "new", x=plain)[0], type="qint8")[0]
     recipe.add(case.op, "result", **fed, **case.arguments)
     return recipe
 
@@ -89,8 +95,10 @@ def main() -> None:
         print_header(["Operator", "Size", "exact8, µs", "TensorFlow, µs", "Speed-up", "Largest difference"])
         for case in (case for case in cases() if options.only in case.op):
             feeds = {f"{name}:0": array for name, array in case.feeds.items()}
-            session = exact8.InferenceSession(ask("build", recipe_of(case).calls), threads=1, outputs=["result"])
-            run = functools.partial(session.run, None, feeds)
+            ours = {"copy" if name == "summand" else name: array for name, array in case.feeds.items()}
+            graph = ask("build", recipe_of(case).calls)
+            session = exact8.InferenceSession(graph, threads=1, inputs=ours, outputs=["result"])
+            run = functools.partial(session.run, None, ours)
             difference = np.abs(run()[0].astype(np.float64) - ask("run", feeds, "result:0")).max()
             timers = {"exact8": functools.partial(time_calls, run), "TensorFlow": functools.partial(ask, "time")}
             times = race_timers(timers, options.rounds)

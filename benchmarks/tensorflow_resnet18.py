@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from onnx.helper import make_node
-from peers import small_model
+from peers import onnxruntime_session, small_model
 from safetensors.numpy import load_file
 from tensorflow_peer import Recipe, add_python_option, tensorflow
 from timing import SPIN_DOWN_SECONDS, cpu_name, print_header, print_row, race
@@ -122,14 +122,20 @@ class OnnxNetwork:
         scale = np.float32(self.source.reach(name) / np.iinfo(zero.dtype).max)
         return self.add("DequantizeLinear", self.add("QuantizeLinear", x, scale, zero), scale, zero)
 
+    def filters(self, weights):
+        codes, scales = quantize_weights(weights)
+        return self.add("DequantizeLinear", codes.transpose(3, 2, 0, 1), scales, axis=0)
+
+    def classifier(self):
+        codes, scale, bias = self.source.quantized_classifier()
+        return self.add("DequantizeLinear", codes, scale), bias
+
     def input(self, image):
         return self.quantize("input", self.add("Transpose", image, perm=[0, 3, 1, 2]))
 
     def conv(self, name, x, stride=1, relu=True, summand=None):
         weights, bias = self.source.convolutions[name]
-        codes, scales = quantize_weights(weights)
-        filters = self.add("DequantizeLinear", codes.transpose(3, 2, 0, 1), scales, axis=0)
-        y = self.add("Conv", x, filters, bias, strides=[stride] * 2, pads=[len(weights) // 2] * 4)
+        y = self.add("Conv", x, self.filters(weights), bias, strides=[stride] * 2, pads=[len(weights) // 2] * 4)
         y = self.add("Add", y, summand) if summand else y
         return self.quantize(name, self.add("Relu", y) if relu else y)
 
@@ -138,9 +144,21 @@ class OnnxNetwork:
 
     def classify(self, x):
         features = self.quantize("features", self.add("ReduceMean", x, axes=[2, 3], keepdims=0))
-        codes, scale, bias = self.source.quantized_classifier()
-        self.add("Gemm", features, self.add("DequantizeLinear", codes, scale), bias)
+        self.add("Gemm", features, *self.classifier())
         return small_model(self.nodes, {"image": np.empty(IMAGE_SHAPE, np.float32)}, self.constants)
+
+
+class FloatOnnxNetwork(OnnxNetwork):
+    """The reference, which ONNX Runtime computes."""
+
+    def quantize(self, name, x):
+        return x
+
+    def filters(self, weights):
+        return weights.transpose(3, 2, 0, 1)
+
+    def classifier(self):
+        return self.source.classifier
 
 
 def built_files(paths: list[Path], python: str) -> Path:
@@ -149,8 +167,7 @@ def built_files(paths: list[Path], python: str) -> Path:
     folder = cache_folder() / f"resnet18-{digest[:12]}"
     if folder.exists():
         return folder
-    state = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    calibrated, reference = Calibration(state), FloatNetwork(state)
+    calibrated = Calibration(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     for path in paths[:: -(-len(paths) // CALIBRATION_PHOTOGRAPHS)]:
         resnet18(calibrated, load_photograph(path))
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -159,7 +176,9 @@ def built_files(paths: list[Path], python: str) -> Path:
         with tensorflow(python) as ask:
             (draft / "int8.pb").write_bytes(ask("build", resnet18(FrozenNetwork(calibrated), "image").calls))
         (draft / "int8.onnx").write_bytes(resnet18(OnnxNetwork(calibrated), "image"))
-        np.save(draft / "classes.npy", [resnet18(reference, load_photograph(path)).argmax() for path in paths])
+        reference = onnxruntime_session(resnet18(FloatOnnxNetwork(calibrated), "image"), 1)
+        classes = [reference.run(None, {"image": load_photograph(path)})[0].argmax() for path in paths]
+        np.save(draft / "classes.npy", classes)
         draft.replace(folder)
     return folder
 

@@ -12,7 +12,7 @@ from .tensors import dtype_named
 MAX_OUTPUTS = 4096
 
 _COUNT_ATTRIBUTES = {"Split": "num_split", "SplitV": "num_split", "Unpack": "num"}
-_TYPE_ATTRIBUTES = ("dtype", "out_type", "Toutput", "DstT", "output_type", "output_types", "Tparams")
+_TYPE_ATTRIBUTES = ("dtype", "out_type", "Toutput", "DstT", "output_type", "output_types", "Tparams", "type")
 _DEFAULT_TYPES = {
     "Dequantize": "float32", "Shape": "int32", "Size": "int32", "ArgMax": "int64", "ArgMin": "int64",
     **dict.fromkeys(COMPARISONS, "bool"),
