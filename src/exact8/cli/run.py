@@ -18,7 +18,7 @@ from exact8.session import InferenceSession
 from .batches import run_all
 from .inputs import preparation
 from .models import model_path
-from .options import ImageSize, Inputs, Json, MaxTokens, Mean, Model, Std, Threads, Tokenizer
+from .options import ImageSize, InputNames, Inputs, Json, MaxTokens, Mean, Model, OutputNames, Std, Threads, Tokenizer
 from .output import print_fields, print_json, print_table
 
 _SHOWN_VALUES = 6
@@ -33,6 +33,8 @@ def run(
     std: Std = None,
     tokenizer: Tokenizer = None,
     max_tokens: MaxTokens = None,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
@@ -40,7 +42,7 @@ def run(
     if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
         raise ValueError(f"--output {quoted(str(output))} must name an .npz file in a folder that exists")
     path = model_path(model)
-    session = InferenceSession(path, threads=threads)
+    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
     names = [port.name for port in session.get_outputs()]
     how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
     arrays = dict(zip(names, run_all(session, inputs or (), how), strict=True))

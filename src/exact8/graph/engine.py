@@ -25,7 +25,7 @@ from .roofline import Roofline, Work
 from .segments import Segment, split
 from .trace import Shared
 
-__all__ = ["Engine", "StepReport"]
+__all__ = ["Engine", "StepReport", "check_support"]
 
 KEPT_PLANS = 96
 KEPT_FOLDED_BYTES = 256 << 20
@@ -47,7 +47,7 @@ class _FoldedBytes:
 class Engine:
     def __init__(self, graph: Graph, threads: int) -> None:
         """Raises a ModelError that names everything in the graph that is not supported."""
-        _check_support(graph)
+        check_support(graph)
         with default_floats():
             self._prepare(graph, Shared(current_isa(), threads))
 
@@ -158,7 +158,7 @@ def _guess_shape(port: Port) -> Shape:
     )
 
 
-def _check_support(graph: Graph) -> None:
+def check_support(graph: Graph) -> None:
     unknown: dict[str, list[Node]] = defaultdict(list)
     problems = []
     for node in all_nodes(graph):
