@@ -17,9 +17,10 @@ from .info import info
 from .output import error_lines
 from .quantize import quantize
 from .run import run
+from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, bench, explain, quantize, compare, info, demo):
+for _command in (run, bench, explain, quantize, compare, verify, info, demo):
     app.command()(_command)
 
 

@@ -13,13 +13,28 @@ import typer
 
 from exact8.isa import current_isa
 from exact8.numerics import Array
+from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession
 
 from .info import cpu_name
 from .inputs import preparation
 from .models import model_path
-from .options import ImageSize, Inputs, Json, MaxTokens, Mean, Model, Seed, Sizes, Std, Threads, Tokenizer
+from .options import (
+    ImageSize,
+    InputNames,
+    Inputs,
+    Json,
+    MaxTokens,
+    Mean,
+    Model,
+    OutputNames,
+    Seed,
+    Sizes,
+    Std,
+    Threads,
+    Tokenizer,
+)
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .peer import PeerError, differences, onnxruntime_call
 from .samples import batch_size, given_or_generated
@@ -42,6 +57,8 @@ def bench(
     std: Std = None,
     tokenizer: Tokenizer = None,
     max_tokens: MaxTokens = None,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
@@ -50,7 +67,7 @@ def bench(
         raise ValueError(f"--seconds must be from 0 to {_MAX_SECONDS}, not {seconds}")
     threads, path = resolve_threads(threads), model_path(model)
     start = time.perf_counter()
-    session = InferenceSession(path, threads=threads)
+    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
     load_seconds = time.perf_counter() - start
     how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
     feeds = given_or_generated(session, inputs, sizes, seed, how)
@@ -58,7 +75,7 @@ def bench(
 
     peers: dict[str, Callable[[], list[Array]]] = {}
     skipped = {}
-    for name, is_exact in () if alone else _PEER_IS_EXACT.items():
+    for name, is_exact in () if alone or open_source(path).is_graphdef else _PEER_IS_EXACT.items():
         try:
             peers[name] = onnxruntime_call(path, feeds, threads, exact=is_exact)
         except PeerError as error:

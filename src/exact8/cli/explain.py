@@ -10,7 +10,21 @@ from exact8.session import InferenceSession
 
 from .inputs import preparation
 from .models import model_path
-from .options import ImageSize, Inputs, Json, MaxTokens, Mean, Model, Seed, Sizes, Std, Threads, Tokenizer
+from .options import (
+    ImageSize,
+    InputNames,
+    Inputs,
+    Json,
+    MaxTokens,
+    Mean,
+    Model,
+    OutputNames,
+    Seed,
+    Sizes,
+    Std,
+    Threads,
+    Tokenizer,
+)
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
@@ -25,12 +39,14 @@ def explain(
     std: Std = None,
     tokenizer: Tokenizer = None,
     max_tokens: MaxTokens = None,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Show each step of a run: its nodes, kernel, kind, time and roofline, and why it is not in int8."""
     path = model_path(model)
-    session = InferenceSession(path, threads=threads)
+    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
     how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
     feeds = given_or_generated(session, inputs, sizes, seed, how)
     steps = session.explain(feeds)

@@ -15,7 +15,7 @@ from exact8.isa import Isa
 from exact8.kernels.gather import Fault
 from exact8.kernels.view import View
 from exact8.numerics import DType, Shape
-from exact8.runtime import Step, argument, physical_memory, temporary
+from exact8.runtime import Slabs, Step, argument, physical_memory, temporary
 
 from .model import Node
 
@@ -44,13 +44,14 @@ class Shared:
     isa: Isa
     threads: int
     packed: dict[Hashable, Any] = field(default_factory=dict)
+    slabs: Slabs = field(default_factory=Slabs)
 
 
 class Trace:
     """Its program's arguments are the status words, the inputs, and then the outputs."""
 
     def __init__(self, shared: Shared, least_rows: int = 1) -> None:
-        self.isa, self.threads, self._packed = shared.isa, shared.threads, shared.packed
+        self.isa, self.threads, self._packed, self._slabs = shared.isa, shared.threads, shared.packed, shared.slabs
         self.least_rows = least_rows
         """Weights are tuned for at least this many rows, where the traced shapes are only a guess."""
         self.node: Node | None = None
@@ -58,7 +59,7 @@ class Trace:
         self.labels: list[tuple[Node | None, Label]] = []
         self.temporaries: list[int] = []
         self.arguments: list[tuple[Shape, DType]] = [((2,), np.dtype(np.int64))]
-        self.faults: list[str] = []
+        self.faults: list[Callable[[int], str]] = []
 
     @staticmethod
     def current() -> Trace:
@@ -93,13 +94,19 @@ class Trace:
 
     def index_fault(self, length: int) -> Fault:
         """Where a kernel of the current node reports an index outside an axis of this length."""
-        self.faults.append(f"{self.node}: an axis of length {length} has no index")
+        return self.fault(lambda index: f"an axis of length {length} has no index {index}")
+
+    def fault(self, describe: Callable[[int], str]) -> Fault:
+        """Where a kernel of the current node reports a number, which `describe` turns into the run's error."""
+        node = self.node
+        self.faults.append(lambda number: f"{node}: {describe(number)}")
         return Fault(argument(0), len(self.faults))
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Computed once for the model. The key must cover everything that the result depends on."""
         if key not in self._packed:
-            self._packed[key] = make()
+            with self._slabs.serving():
+                self._packed[key] = make()
         result: T = self._packed[key]
         return result
 

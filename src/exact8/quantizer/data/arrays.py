@@ -70,11 +70,12 @@ def stored_arrays(
     """Arrays without a name go, in order, to the inputs that nothing else names."""
     named: dict[str, StoredArray] = {}
     unnamed: list[StoredArray] = []
+    spellings = spellings_of([*names, *optional])
     for argument in arguments:
-        for name, array in _arrays_of(argument, [*names, *optional]):
-            if name is None:
+        for spelling, array in _arrays_of(argument, list(spellings)):
+            if spelling is None:
                 unnamed.append(array)
-            elif name in named:
+            elif (name := spellings.get(spelling, spelling)) in named:
                 raise ValueError(f"input {quoted(name)} is given twice")
             else:
                 named[name] = array
@@ -82,6 +83,11 @@ def stored_arrays(
     if len(unnamed) > len(free):
         raise ValueError(f"there are more arrays than inputs; the model's inputs are {listed(names)}")
     return named | dict(zip(free, unnamed, strict=False))
+
+
+def spellings_of(names: Sequence[str]) -> dict[str, str]:
+    """From what a user may call an input to its name. In TensorFlow, "x:0" means "x"."""
+    return {f"{name}:0": name for name in names} | {name: name for name in names}
 
 
 def array_samples(arguments: Sequence[str], ports: Sequence[NodeArg]) -> Samples:
