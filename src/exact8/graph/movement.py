@@ -16,8 +16,8 @@ from .trace import Label, Trace, check_size, inverse
 
 
 def assemble(shape: Shape, pieces: Iterable[tuple[Sequence[slice], Tensor]], order: Sequence[int]) -> Tensor:
-    """Write pieces of one dtype to slices of a new tensor, which they cover. A pending piece is computed there."""
-    pieces = sorted(pieces, key=lambda piece: piece[1].value is not None)  # So `explain` credits the right step.
+    """Write pieces of one dtype, in order, to slices of a new tensor that they cover. Pending ones go straight there."""
+    pieces = list(pieces)
     out = Trace.current().allocate(pieces[0][1].dtype, shape, order)
     for index, piece in pieces:
         if piece.dtype != out.dtype:

@@ -59,7 +59,7 @@ def surrounded(x: Tensor, shape: Shape, starts: Sequence[int], value: Tensor | N
             ([*inner[:axis], side, *inner[axis + 1 :]], value) for side in (slice(start), slice(start + size, None))
         ]
         inner[axis] = slice(start, start + size)
-    return movement.assemble(shape, [*pieces, (inner, x)] if x.size else pieces, x.natural_order())
+    return movement.assemble(shape, [(inner, x), *pieces] if x.size else pieces, x.natural_order())
 
 
 def _sources(positions: Array, length: int, mode: str) -> Array:
