@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from exact8.graph.engine import Engine, StepReport
 from exact8.graph.model import Graph, ModelError, Port, quoted
+from exact8.graph.ports import NodeArg as NodeArg
+from exact8.graph.ports import described
 from exact8.numerics import Array
 from exact8.onnx.feeds import checked_feeds, listed
 from exact8.onnx.options import (
@@ -23,20 +25,10 @@ from exact8.onnx.options import (
 )
 from exact8.onnx.reader import Model, ModelMetadata, read_model
 from exact8.onnx.source import ModelLike, Source, open_source
-from exact8.onnx.types import type_name
 from exact8.runtime import resolve_threads
 
 MAX_OVERRIDE_ENGINES = 4
 """Each set of initializers that a caller overrides needs its own engine, with its own packed weights."""
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output as the file declares it. An unknown rank gives an empty shape."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
 
 
 class InferenceSession:
@@ -93,14 +85,14 @@ class InferenceSession:
         return engine.explain(feeds)
 
     def get_inputs(self) -> list[NodeArg]:
-        return _described(self._loaded.model.graph.inputs)
+        return described(self._loaded.model.graph.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return _described(self._loaded.model.graph.outputs)
+        return described(self._loaded.model.graph.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """Inputs that have a default. The first run that feeds a new set of them prepares the model again."""
-        return _described(self._loaded.model.overridable)
+        return described(self._loaded.model.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self._loaded.model.metadata)
@@ -126,9 +118,7 @@ class _LoadedModel:
 
     def __init__(self, source: Source, threads: int, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._is_graphdef = source.is_graphdef
-        self.model = _read_graphdef(source, inputs, outputs) if self._is_graphdef else read_model(source)
-        if (inputs or outputs) and not self._is_graphdef:
-            raise ModelError(f"{source.label}: inputs and outputs can be named only for a TensorFlow GraphDef")
+        self.model = read_source(source, inputs, outputs)
         graph = self.model.graph
         # Exporters also write an empty shape for an unknown one, so ONNX Runtime holds no feed to it.
         self._ports = {
@@ -184,7 +174,14 @@ def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...]:
     raise TypeError(f"{argument} must be a list of names or None")
 
 
-def _read_graphdef(source: Source, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
+def read_source(source: Source, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
+    """With the reader for its format."""
+    if not source.is_graphdef:
+        model = read_model(source)
+        if inputs or outputs:
+            raise ModelError(f"{source.label}: inputs and outputs can be named only for a TensorFlow GraphDef")
+        return model
+
     from exact8.tf.graphdef import read_graphdef  # An ONNX model need not wait for this.
 
     try:
@@ -198,7 +195,3 @@ def _engine(graph: Graph, ports: Mapping[str, Port], threads: int, overridden: f
     constants = {name: array for name, array in graph.constants.items() if name not in overridden}
     inputs = [port for name, port in ports.items() if name not in constants]
     return Engine(replace(graph, constants=constants, inputs=inputs), threads)
-
-
-def _described(ports: Iterable[Port]) -> list[NodeArg]:
-    return [NodeArg(port.name, type_name(port.dtype), list(port.shape or ())) for port in ports]

@@ -14,6 +14,7 @@ import pytest
 
 import exact8.kernels
 from exact8 import jit
+from exact8.graph import roofline
 from exact8.isa import REGISTRY
 from exact8.isa.proof import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
@@ -24,6 +25,7 @@ from exact8.kernels.gemm import Gemm
 from exact8.kernels.reduction import Reduce, Reduction
 from exact8.kernels.view import View
 from exact8.kernels.window import CopyPatches
+from exact8.kernels.winograd import Winograd
 from exact8.runtime import floats, scheduler
 
 INNER_LOOPS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/inner_loops.py"))
@@ -63,10 +65,12 @@ def library_prone_formula(isa):
 def every_kind(isa):
     architecture = isa.target.architecture
     for dot in (*isa.dots, isa.float_dot):
-        yield Gemm(isa, dot, corrected=dot.sums_in_int16)
+        yield from (Gemm(isa, dot, corrected=dot.sums_in_int16), roofline._Multiply(isa, dot))
         yield packing.Pack(isa, dot.weights, dot.group, dot.channels, flip=dot.weights == I8)
         if dot.sums_in_int16:
             yield corrections.Trim(isa, dot)
+    if isa.word_dot:
+        yield from (Winograd(isa, isa.word_dot, codes) for codes in (U8, I8))
     yield from (depthwise.Depthwise(isa, U8, 2 * isa.lanes, False), depthwise.Depthwise(isa, I8, 2 * isa.lanes, True))
     yield from (
         pooling.FloatDepthwise(isa, F32),
@@ -76,6 +80,7 @@ def every_kind(isa):
     yield from (rows.Softmax(isa, log=True), rows.Normalize(isa))
     yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
+    yield from (symmetric.DivideRows(isa, F32, F32), roofline._Read(isa))
     yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
     yield from (scheduler.RunProgram(architecture), scheduler.Work(architecture), _Exercise(isa))
     yield from (floats._SwitchControl(architecture, restores) for restores in (False, True))
@@ -89,7 +94,7 @@ def test_no_kind_of_kernel_is_left_out():
         importlib.import_module(module.name)
     ours = {kind for kind in descendants(jit.Kernel) if kind.__module__.startswith("exact8.") and is_dataclass(kind)}
     leaves = {kind for kind in ours if not kind.__subclasses__() and not inspect.isabstract(kind)}
-    assert leaves == set(map(type, every_kind(REGISTRY["avx2"])))
+    assert leaves | {symmetric.QuantizeRows} == set(map(type, every_kind(REGISTRY["avx2"])))
 
 
 @pytest.mark.parametrize(("name", "architecture", "system"), TARGETS)

@@ -13,6 +13,9 @@ from typer.testing import CliRunner
 
 import exact8
 from exact8.cli import app
+from exact8.graph.promise import nodes_that_may_vary
+from exact8.quantizer.data.arrays import stored_arrays
+from exact8.tf.graphdef import read_graphdef
 
 GRAPHS = Path(__file__).with_name("graphs")
 
@@ -74,11 +77,15 @@ def test_each_fused_operator_is_one_int8_step():
     assert [step.kind for step in steps] == ["int8"] * 6
 
 
-def test_command_line(tmp_path):
-    def command(*words):
-        result = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
-        return json.loads(result.stdout)
+def invoke(*words):
+    return CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
 
+
+def command(*words):
+    return json.loads(invoke(*words).stdout)
+
+
+def test_command_line(tmp_path):
     (feeds, expected), model = recording("fused"), GRAPHS / "fused.pbtxt"
     np.save(tmp_path / "x.npy", feeds["image:0"])
     command("run", model, f"image:0={tmp_path / 'x.npy'}", "--output-name", "logits:0", "-o", tmp_path / "y.npz")
@@ -88,6 +95,33 @@ def test_command_line(tmp_path):
     assert list(cut["inputs"]) == ["QuantizeV2", "image"]
     measured = command("bench", model, "--seconds", 0)
     assert (list(measured["engines"]), measured["skipped"]) == (["exact8"], {})
+
+
+def test_info_takes_names():
+    report = command("info", GRAPHS / "fused.pb", "--input-name", "QuantizeV2", "--output-name", "logits:0")
+    assert [port["name"] for port in (*report["inputs"], *report["outputs"])] == ["QuantizeV2", "image", "logits"]
+    with pytest.raises(ValueError, match="need a MODEL"):
+        invoke("info", "--output-name", "logits")
+
+
+def test_verify_takes_names():
+    words = "verify", GRAPHS / "fused.pb", "--threads", 1, "--input-name", "QuantizeV2", "--size", "QuantizeV2=1,8,8,4"
+    report = command(*words, "--output-name", "logits")
+    assert (report["agree"], list(report["inputs"]), report["outside_promise"]) == (True, ["QuantizeV2", "image"], [])
+
+
+def test_argmax_is_within_the_promise():
+    graph, _ = read_graphdef((GRAPHS / "classifier.pb").read_bytes(), False)
+    assert "tf.ArgMax" in {node.op for node in graph.nodes}
+    assert nodes_that_may_vary(graph) == []
+
+
+@pytest.mark.parametrize(("name", "key"), [("image", "image:0"), ("image:0", "image")])
+def test_either_spelling_finds_an_array(tmp_path, name, key):
+    np.savez(tmp_path / "x.npz", other=[0], **{key: [1]})
+    assert stored_arrays([f"{name}={tmp_path / 'x.npz'}"], ["image"])["image"].whole().tolist() == [1]
+    with pytest.raises(ValueError, match=r"the inputs are 'image'$"):
+        stored_arrays(["imgae=x.npy"], ["image"])
 
 
 def test_tensorflow_is_never_imported():

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 from exact8 import ModelError, tf
+from exact8.session import NodeArg
 
 RNG = np.random.default_rng(0)
 WEIGHTS, BIAS = RNG.integers(-128, 128, (3, 4), np.int8), np.float32([0.5, -1, 2, 0])
@@ -46,8 +47,8 @@ def test_an_operation_exposes_its_parts():
         _ = op.summand
 
     session = scope.compile([op.out, op.max_freezed_output])
-    assert session.get_inputs() == [("x", "tensor(uint8)", [None, 3])]
-    assert session.get_outputs()[1] == ("fc/max_freezed_output", "tensor(float)", [])
+    assert session.get_inputs() == [NodeArg("x", "tensor(uint8)", [None, 3])]
+    assert session.get_outputs()[1] == NodeArg("fc/max_freezed_output", "tensor(float)", [])
     for rows in (1, 5):
         a = RNG.integers(0, 256, (rows, 3), np.uint8)
         expected = np.clip(np.rint((a.astype(np.int64) @ WEIGHTS / 255 / 127 + BIAS) * 255 / 6), 0, 255)

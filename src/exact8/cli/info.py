@@ -17,16 +17,20 @@ from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession
 
 from .models import model_path
-from .options import MODEL_HELP, Json, Threads
+from .options import MODEL_HELP, InputNames, Json, OutputNames, Threads
 from .output import print_fields, print_json, print_table
 
 
 def info(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Show the version, CPU, back ends, threads and kernel cache, and a model's inputs and outputs."""
+    if model is None and (input_names or output_names):
+        raise ValueError("--input-name and --output-name need a MODEL")
     choice = current_choice()
     fields = {
         "version": __version__,
@@ -40,7 +44,7 @@ def info(
     }
     ports = {}
     if model is not None:
-        session = InferenceSession(model_path(model), threads=threads)
+        session = InferenceSession(model_path(model), threads=threads, inputs=input_names, outputs=output_names)
         fields["model"] = model
         ports = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
     if as_json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -14,13 +15,12 @@ from exact8 import __version__
 from exact8.graph.promise import nodes_that_may_vary
 from exact8.isa import available_isas, choose_isa
 from exact8.numerics import Array
-from exact8.onnx.reader import read_model
 from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
-from exact8.session import InferenceSession
+from exact8.session import InferenceSession, read_source
 
 from .models import model_path
-from .options import Inputs, Json, Model, Seed, Sizes
+from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, Sizes
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
@@ -33,6 +33,8 @@ def verify(
     inputs: Inputs = None,
     sizes: Sizes = None,
     seed: Seed = 0,
+    input_names: InputNames = None,
+    output_names: OutputNames = None,
     threads: Annotated[
         list[int] | None, typer.Option("--threads", help="A count to try; repeat it for more. By default 1, 2 and 3.")
     ] = None,
@@ -40,14 +42,16 @@ def verify(
 ) -> None:
     """Print a hash of the outputs for each back end and thread count. The status is 1 if they differ."""
     counts, path = [resolve_threads(count) for count in dict.fromkeys(threads or _THREADS)], model_path(model)
-    feeds = dict(sorted(given_or_generated(InferenceSession(path, threads=1), inputs, sizes, seed).items()))
-    unpromised = [str(node) for node in nodes_that_may_vary(read_model(open_source(path)).graph)]
+    load = functools.partial(InferenceSession, path, inputs=input_names, outputs=output_names)
+    feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed).items()))
+    graph = read_source(open_source(path), input_names or (), output_names or ()).graph
+    unpromised = [str(node) for node in nodes_that_may_vary(graph)]
     hashes: dict[tuple[str, int], str | None] = {}
     for isa in available_isas():
         is_sound = choose_isa(isa).isa.name == isa  # If not, another would run under its name.
         with _back_end(isa):
             for count in counts:
-                hashes[isa, count] = _hash(InferenceSession(path, threads=count).run(None, feeds)) if is_sound else None
+                hashes[isa, count] = _hash(load(threads=count).run(None, feeds)) if is_sound else None
     agree, input_hash = len(set(hashes.values())) == 1, _hash(feeds.values())
 
     if as_json:

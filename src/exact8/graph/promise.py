@@ -8,7 +8,7 @@ from __future__ import annotations
 from .model import Graph, Node, all_nodes
 from .registry import operator_of
 
-_ONLY_SELECT = frozenset({"ArgMax", "ArgMin", "Compress", "Hardmax", "If", "NonZero", "TopK"})
+_ONLY_SELECT = frozenset({"ArgMax", "ArgMin", "Compress", "Hardmax", "If", "NonZero", "TopK", "tf.ArgMax", "tf.ArgMin"})
 _SCATTERS = frozenset({"ScatterElements", "ScatterND"})
 
 

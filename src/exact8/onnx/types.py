@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from exact8.graph.model import ModelError, Port, quoted
+from exact8.graph.ports import type_name as type_name
 from exact8.numerics import DType
 
 from .schema import TensorProto, ValueInfoProto, text
@@ -39,12 +40,6 @@ def element_type(code: int, subject: str) -> DType:
     if name == "string":
         raise ModelError(f"{subject} has type string, which is not supported: handle text outside the model")
     raise ModelError(f"{subject} has type {name}, which is not supported")
-
-
-def type_name(dtype: DType | None) -> str:
-    """As ONNX writes it: "tensor(float)"."""
-    name = "undefined" if dtype is None else dtype.name
-    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(name, name) })"
 
 
 def check_shape(shape: Sequence[int | str | None], subject: str) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from exact8.graph.engine import Engine, StepReport
 from exact8.graph.model import Graph, ModelError, Port, quoted
+from exact8.graph.ports import NodeArg, described
 from exact8.numerics import Array
 from exact8.runtime import resolve_threads
 
@@ -15,14 +16,6 @@ from .schema import tensor_array
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlist, _SHORT.maxstring = 20, 120
-
-
-class Declared(NamedTuple):
-    """An input or output, as `InferenceSession` describes one. An unknown rank gives an empty shape."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
 
 
 class Session:
@@ -53,11 +46,11 @@ class Session:
         """Runs the graph and reports each step: the nodes that it fused, its kernel, its kind and its time."""
         return self._engine.explain(self._feeds(input_feed))
 
-    def get_inputs(self) -> list[Declared]:
-        return list(map(_declared, self._graph.inputs))
+    def get_inputs(self) -> list[NodeArg]:
+        return described(self._graph.inputs)
 
-    def get_outputs(self) -> list[Declared]:
-        return list(map(_declared, self._outputs))
+    def get_outputs(self) -> list[NodeArg]:
+        return described(self._outputs)
 
     def _feeds(self, feed: Mapping[Any, Any]) -> dict[str, Array]:
         if not isinstance(feed, Mapping):
@@ -78,8 +71,3 @@ def _fed(port: Port, value: Any) -> Array:
     if array.ndim != len(declared) or any(n not in (None, size) for n, size in zip(declared, array.shape, strict=True)):
         raise ModelError(f"{label} must have shape {list(declared)}, not {list(array.shape)}")
     return array
-
-
-def _declared(port: Port) -> Declared:
-    element = "undefined" if port.dtype is None else port.dtype.name.replace("float32", "float")
-    return Declared(port.name, f"tensor({element})", list(port.shape or ()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import zipfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -72,7 +72,7 @@ def stored_arrays(
     unnamed: list[StoredArray] = []
     spellings = spellings_of([*names, *optional])
     for argument in arguments:
-        for spelling, array in _arrays_of(argument, list(spellings)):
+        for spelling, array in _arrays_of(argument, spellings):
             if spelling is None:
                 unnamed.append(array)
             elif (name := spellings.get(spelling, spelling)) in named:
@@ -158,17 +158,18 @@ def _converted(array: Array, extra_axes: int, port: NodeArg, label: str) -> Arra
     return result
 
 
-def _arrays_of(argument: str, names: Sequence[str]) -> Iterator[tuple[str | None, StoredArray]]:
+def _arrays_of(argument: str, spellings: Mapping[str, str]) -> Iterator[tuple[str | None, StoredArray]]:
     """Both a name and a path may hold "=", so the model's names decide where the name ends."""
-    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=None)
+    name = max((name for name in spellings if argument.startswith(f"{name}=")), key=len, default=None)
     if name is None and "=" in argument and not Path(argument).exists():
-        raise ValueError(f"{quoted(argument)} names neither a file nor an input; the inputs are {listed(names)}")
+        inputs = listed(dict.fromkeys(spellings.values()))
+        raise ValueError(f"{quoted(argument)} names neither a file nor an input; the inputs are {inputs}")
     path = Path(argument if name is None else argument[len(name) + 1 :])
     arrays = _contents(path)
     if name is None:
         yield from arrays.items()
-    elif name in arrays or len(arrays) == 1:
-        yield name, arrays[name] if name in arrays else next(iter(arrays.values()))
+    elif keys := [key for key in arrays if len(arrays) == 1 or spellings.get(key or "") == spellings[name]]:
+        yield name, arrays[name if name in keys else keys[0]]
     else:
         raise ValueError(f"{quoted(str(path))} has no array {quoted(name)}; it has {listed(arrays)}")
 
