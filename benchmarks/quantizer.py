@@ -1,6 +1,6 @@
 """Quantizes ResNet-50, DistilBERT and MiniLM with default options, and measures the results.
 
-    python benchmarks/quantizer.py --images DIR --sentences TSV
+    python benchmarks/quantizer.py --images DIR --sentences TSV [--only MODEL] [--skip-accuracy] [--growth 6 64]
 
 Each model gets 64 calibration samples. ResNet-50 is judged on the other photographs, and the text models on all
 sentences. Speed is that of our file over that of the file from ONNX Runtime's quantizer, both in exact8.
@@ -60,7 +60,7 @@ def accuracy(name: str, path: Path, feeds: list[Feed]) -> None:
             figure = f"mean cosine {cosines.mean():.5f}"
         else:
             changed = int((result.argmax(1) != expected.argmax(1)).sum())
-            figure = f"{changed} of {len(result)} answers changed, {1 - changed / len(result):.1%} agree"
+            figure = f"{changed} of {len(result)} answers changed, {1 - changed / len(result):.2%} agree"
         print_row([name, engine, f"{figure}, {decibels(result, expected):.1f} dB"])
 
 
@@ -84,46 +84,64 @@ def size_and_speed(name: str, path: Path, feed: Feed, options: argparse.Namespac
     print_row([name, "exact8", figure])
 
 
-def cost(images: Path, count: int, path: Path) -> str:
-    """For a fresh process on Linux. The same photographs repeat, so that loading them adds nothing to the peak."""
+def cost(source: Path, images: Path, count: int, path: Path) -> tuple[float, float]:
+    """Seconds and peak megabytes, for a fresh process on Linux. Photographs repeat, so that all counts load as many."""
     feeds = [{"pixel_values": image[None]} for image in load_images(images, SAMPLES)]
     start = time.perf_counter()
-    exact8.quantize_model(model_path("resnet50", "float"), path, itertools.islice(itertools.cycle(feeds), count))
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-    return f"{count} images: quantized in {time.perf_counter() - start:.0f} s, peak {peak:.0f} MB"
+    exact8.quantize_model(source, path, itertools.islice(itertools.cycle(feeds), count))
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return time.perf_counter() - start, peak
 
 
 def image_model(path: Path, options: argparse.Namespace) -> None:
-    for count in (10 * SAMPLES, SAMPLES):
+    source, peaks, (few, many) = model_path("resnet50", "float"), {}, options.growth
+    for count in dict.fromkeys((SAMPLES, few, many)):
+        target = path if count == SAMPLES else path.with_stem("growth")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print_row(["resnet50", "exact8", process.submit(cost, options.images, count, path).result()])
-    images = load_images(options.images)
-    feeds = [{"pixel_values": image[None]} for image in np.delete(images, spread(len(images)), axis=0)]
-    accuracy("resnet50", path, feeds)
-    size_and_speed("resnet50", path, feeds[0], options)
+            seconds, peaks[count] = process.submit(cost, source, options.images, count, target).result()
+        print_row(["resnet50", "exact8", f"{count} images: quantized in {seconds:.0f} s, peak {peaks[count]:.0f} MB"])
+    print_row(["resnet50", "exact8", f"peak memory {peaks[many] / peaks[few] - 1:+.1%} from {few} to {many} images"])
+    size_and_speed("resnet50", path, {"pixel_values": load_images(options.images, 1)}, options)
+    if not options.skip_accuracy:
+        images = load_images(options.images)
+        others = sorted(set(range(len(images))) - set(spread(len(images))))
+        accuracy("resnet50", path, [{"pixel_values": images[index, None]} for index in others])
 
 
 def text_model(name: str, path: Path, options: argparse.Namespace) -> None:
     sentences = load_sentences(options.sentences)[0]
     calibration = batches(name, [sentences[index] for index in spread(len(sentences))])
-    exact8.quantize_model(model_path(name, "float"), path, calibration)
-    accuracy(name, path, batches(name, sorted(sentences, key=len)))
-    if name == "minilm":
-        independence(path, sentences[:32])
+    source = model_path(name, "float")
+    start = time.perf_counter()
+    exact8.quantize_model(source, path, calibration)
+    print_row([name, "exact8", f"quantized in {time.perf_counter() - start:.0f} s"])
     size_and_speed(name, path, tokenize(name, sentences[:1], 128), options)
+    if not options.skip_accuracy:
+        accuracy(name, path, batches(name, sorted(sentences, key=len)))
+        if name == "minilm":
+            independence(path, sentences[:32])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--images", type=Path, required=True, help="a folder of photographs")
-    parser.add_argument("--sentences", type=Path, required=True, help="the SST-2 validation set")
+    parser.add_argument("--images", type=Path, help="a folder of photographs, for ResNet-50")
+    parser.add_argument("--sentences", type=Path, help="the SST-2 validation set, for the text models")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", choices=RIVALS)
+    parser.add_argument("--only", choices=RIVALS, help="run one model")
+    parser.add_argument("--skip-accuracy", action="store_true", help="measure only time, size, speed and memory")
+    parser.add_argument(
+        "--growth", type=int, nargs=2, default=(SAMPLES, 10 * SAMPLES), metavar="N", help="image counts for peak memory"
+    )
     options = parser.parse_args()
+    names = [options.only] if options.only else list(RIVALS)
+    if "resnet50" in names and not (options.images and options.images.is_dir()):
+        parser.error("ResNet-50 needs --images, a folder")
+    if names != ["resnet50"] and not (options.sentences and options.sentences.is_file()):
+        parser.error("the text models need --sentences, a file")
     print(cpu_name())
     print_header(["Model", "Engine", "Result"])
     with tempfile.TemporaryDirectory() as folder:
-        for name in [options.only] if options.only else RIVALS:
+        for name in names:
             measure = image_model if name == "resnet50" else functools.partial(text_model, name)
             measure(Path(folder, f"{name}.onnx"), options)
 

@@ -383,6 +383,46 @@ def test_a_convolution_can_return_to_float(path):
     check(model, path, {"x": np.concatenate([feed["x"] for feed in feeds])}, goal - 1)
 
 
+def inverted_residual():
+    net = Net((8, 8, 8))
+    x = net.conv(net.op("Clip", net.conv("x", 8, 32, 1), 0.0, 6.0), 1, 32, group=32)
+    x = net.op("Mul", x, net.op("Sigmoid", x))
+    gate = net.op("Sigmoid", net.conv(net.op("GlobalAveragePool", x), 32, 32, 1))
+    net.op("Add", "x", net.conv(net.op("Mul", x, gate), 32, 8, 1))
+    return net
+
+
+def one_dimensional():
+    net = Net((4, 32))
+    x = net.op("LeakyRelu", net.op("Conv", "x", net.normal(16, 4, 5), pads=[2, 2]))
+    net.op("Conv", net.op("MaxPool", x, kernel_shape=[2], strides=[2]), net.normal(4, 16, 3), dilations=[2])
+    return net
+
+
+def upsampling():
+    net = Net((3, 8, 8))
+    x = net.op("Relu", net.conv("x", 3, 8))
+    coarse = net.op("Relu", net.conv(x, 8, 8, strides=[2, 2]))
+    net.conv(net.op("Concat", x, net.op("Resize", coarse, "", [1, 1, 2, 2]), axis=1), 16, 4)
+    return net
+
+
+@pytest.mark.parametrize("family", [inverted_residual, one_dimensional, upsampling])
+def test_other_convolutional_families(path, family):
+    net = family()
+    model, feeds = net.model(len(net.shape) + 1), net.feeds()
+    assert set(schemes(quantize_model(model, path, feeds))) == {"static"}
+    check(model, path, feeds[0])
+
+
+def test_a_goal_rescues_features_of_very_different_sizes(path):
+    net, sizes = Net((8,)), np.float32([1e4, 1, 1, 1e-2, 100, 1, 1, 1])
+    net.op("MatMul", net.op("Relu", net.op("MatMul", "x", net.normal(8, 32) / sizes[:, None])), net.normal(32, 4))
+    model, feeds = net.model(2), [{"x": feed["x"] * sizes} for feed in net.feeds()]
+    assert schemes(quantize_model(model, path, feeds, min_sqnr=30)) == ["float", "per-row"]
+    check(model, path, feeds[0])
+
+
 def test_progress_ends_each_stage(path):
     net, last = residual_network(), {}
     quantize_model(
