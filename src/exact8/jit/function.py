@@ -41,10 +41,10 @@ class Function:
         self.do(f"{name} = {instruction}")
         return name
 
-    def allocate(self, type_ir: str, alignment: int = 16) -> str:
+    def allocate(self, type_ir: str) -> str:
         """Reserve stack space. It goes in the entry block, where LLVM can promote it to registers."""
         name = f"%s{next(self._numbers)}"
-        self._allocations.append(f"  {name} = alloca {type_ir}, align {alignment}")
+        self._allocations.append(f"  {name} = alloca {type_ir}")
         return name
 
     def new_label(self, purpose: str) -> str:

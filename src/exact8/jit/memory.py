@@ -90,9 +90,7 @@ def _pointer(element: Type, instruction: str) -> Pointer:
 
 def stack(element: Type, count: int = 1) -> Pointer:
     """A small array on the stack. A frame over a page needs a probe on Windows, so use scratch for more."""
-    return Pointer(
-        element, Function.current().allocate(f"[{count} x {element.ir}]", 64 if count * element.size >= 64 else 16)
-    )
+    return Pointer(element, Function.current().allocate(f"[{count} x {element.ir}]"))
 
 
 def effect(name: str, *arguments: Pointer | Value) -> None:
