@@ -38,9 +38,9 @@ _MAX_VECTORS = 2
 MULTIPLIERS = np.arange(256, dtype=np.uint32)[:, None] * np.array([0x00010001, 0x01000100], np.uint32)
 
 # In the unit of `Dot.cost`. The first two are for each vector of rows, as bytes, and each strip of vectors.
-_GROUP_COST = (5.0, 4.0)
-_CHANNEL_COST = (6.0, 6.0)
-_TRANSPOSE_COST = 2.0
+_GROUP_COST = (7.0, 6.0)
+_CHANNEL_COST = (8.0, 8.0)
+_TRANSPOSE_COST = 3.5
 
 
 class Corrections(NamedTuple):
