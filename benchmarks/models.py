@@ -188,7 +188,7 @@ def main() -> None:
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--images", type=Path, required=True, help="a folder of photographs")
     parser.add_argument("--sentences", type=Path, required=True, help="the SST-2 validation set")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="only the models with this in their name")
     options = parser.parse_args()
     print(cpu_name())

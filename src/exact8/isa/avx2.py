@@ -120,7 +120,7 @@ class Avx2(Isa):
     dots: ClassVar[tuple[Dot, ...]] = (
         SignTransfer(),
         Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),
-        Int16Chain(chain=2, rows=3, vectors=2, cost=0.85),
+        Int16Chain(chain=2, rows=4, vectors=2, cost=0.83),
         Int16Chain(chain=3, rows=2, vectors=2, cost=0.82),
     )
 
