@@ -16,7 +16,7 @@ from .trace import Label, Trace, check_size, inverse
 
 
 def assemble(shape: Shape, pieces: Iterable[tuple[Sequence[slice], Tensor]], order: Sequence[int]) -> Tensor:
-    """Write pieces of one dtype, in order, to slices of a new tensor that they cover. Pending ones go straight there."""
+    """Write pieces of one dtype, in order, to the slices of a new tensor. A pending one is computed in place."""
     pieces = list(pieces)
     out = Trace.current().allocate(pieces[0][1].dtype, shape, order)
     for index, piece in pieces:
