@@ -142,5 +142,5 @@ def test_the_choice_is_exact_and_compact(isa, rows, spread):
 
 @pytest.mark.parametrize("depth", [4, 64])
 def test_a_wrong_estimate_falls_back(isa, monkeypatch, depth):
-    monkeypatch.setattr(packing, "_fastest_first", lambda isa, *_: isa.dots[::-1])
+    monkeypatch.setattr(packing, "_costs", lambda isa, *_: {dot: -index for index, dot in enumerate(isa.dots)})
     Case("matmul", {"a": np.full((9, depth), 255, np.uint8), "b": np.full((depth, 9), -128, np.int8)}, {}).check()

@@ -1,7 +1,8 @@
 """x86-64 with AVX2.
 
-Its only byte multiply, `vpmaddubsw`, adds neighbouring products in saturating int16. `Int16Chain` uses
-it on weights that are proved safe, and `SignTransfer` makes any weights safe at the price of an XOR.
+Its only byte multiply, `vpmaddubsw`, adds neighbouring products in saturating int16. The long chains of
+`kernels.chains` use it on activations that are proved safe. For other activations, `Int16Chain` uses it on
+weights that are proved safe, and `SignTransfer` makes any weights safe at the price of an XOR.
 Costs are in units of the plain two-instruction product, from inner loops timed on Zen 3.
 """
 
@@ -42,15 +43,15 @@ class Int16Chain(Dot):
     """Adds `chain` byte products in int16 before it pays to widen them."""
 
     chain: int
-    rows: int
-    vectors: int
     cost: float
 
     lanes = 8
-    sums_in_int16 = True
+    rows = 4
+    vectors = 2
+    sums_in_int16 = backs_long_chains = True
 
     def __str__(self) -> str:
-        return f"int16 chains of {2 * self.chain}"
+        return f"int16 sums of {2 * self.chain}"
 
     def load_weights(self, groups: Sequence[Pointer]) -> list[Value]:
         return [group.load(32) for group in groups]
@@ -74,14 +75,14 @@ class SignTransfer(Dot):
     rows = 4
     vectors = 2
     activations = I8
-    adds_negative_weights = True
-    cost = 1.22
+    adds_negative_weights = backs_long_chains = True
+    cost = 1.25
 
     def __str__(self) -> str:
         return "sign transfer"
 
     def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
-        weights = groups[0].load(32)
+        weights = groups[0].load(32) ^ -128
         return abs(weights), weights >> 7
 
     def load_activations(self, rows: Sequence[Pointer]) -> Value:
@@ -119,9 +120,8 @@ class Avx2(Isa):
     word_dot: ClassVar[Dot | None] = WordPairs()
     dots: ClassVar[tuple[Dot, ...]] = (
         SignTransfer(),
-        Int16Chain(chain=1, rows=4, vectors=2, cost=1.0),
-        Int16Chain(chain=2, rows=4, vectors=2, cost=0.83),
-        Int16Chain(chain=3, rows=2, vectors=2, cost=0.82),
+        Int16Chain(chain=1, cost=1.0),
+        Int16Chain(chain=2, cost=0.83),
     )
 
     @property

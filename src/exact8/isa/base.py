@@ -42,6 +42,9 @@ class Dot(ABC):
     of 2 and 3. Packing moves the weights that could overflow it into corrections."""
     adds_negative_weights: bool = False
     """If set, each sum comes out with its channel's negative weights added, and packing takes them off."""
+    backs_long_chains: bool = False
+    """If set, weights are packed plus 128 for long chains, and this takes the blocks of rows that those leave.
+    One that `sums_in_int16` is given a signed copy."""
     cost: float = 1.0
     """Time for 32 products, in the unit of this instruction set's other costs."""
 

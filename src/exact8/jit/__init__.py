@@ -10,6 +10,7 @@ from .values import (
     Operand,
     Value,
     Var,
+    add_saturating,
     clamp,
     concatenate,
     constant,
@@ -18,13 +19,14 @@ from .values import (
     minimum,
     select,
     shuffle,
+    subtract_saturating,
     unify,
 )
 
 __all__ = [
     "BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64",
     "Kernel", "Operand", "Pointer", "Target", "Type", "Value", "Var",
-    "address", "assembly", "clamp", "concatenate", "constant", "effect", "fold", "function", "host_architecture",
-    "host_features", "interleave", "intrinsic", "loop", "maximum", "minimum", "select", "shuffle", "stack",
-    "strips", "transpose", "unify", "when", "while_",
+    "add_saturating", "address", "assembly", "clamp", "concatenate", "constant", "effect", "fold", "function",
+    "host_architecture", "host_features", "interleave", "intrinsic", "loop", "maximum", "minimum", "select", "shuffle",
+    "stack", "strips", "subtract_saturating", "transpose", "unify", "when", "while_",
 ]  # fmt: skip

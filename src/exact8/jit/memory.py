@@ -29,6 +29,14 @@ class Pointer:
         type = self.element.x(lanes)
         return compute(type, f"load {type.ir}, {self.typed}, align 1")
 
+    def load_where(self, mask: Value) -> Value:
+        """Lanes that the mask leaves out are zero, and their memory is not touched."""
+        type, function = self.element.x(mask.type.lanes), Function.current()
+        # LLVM 22 dropped the alignment from this intrinsic, but still reads the older form.
+        name = f"llvm.masked.load.{type.suffix}.p0"
+        function.declarations[name] = f"declare {type.ir} @{name}(ptr, i32, {mask.type.ir}, {type.ir})"
+        return compute(type, f"call {type.ir} @{name}({self.typed}, i32 1, {mask.typed}, {type.ir} zeroinitializer)")
+
     def store(self, value: Operand) -> None:
         lanes = value.type.lanes if isinstance(value, Value) else 1
         Function.current().do(f"store {coerce(value, self.element.x(lanes)).typed}, {self.typed}, align 1")

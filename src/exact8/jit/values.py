@@ -238,6 +238,19 @@ def clamp(value: Operand, low: Operand, high: Operand) -> Value:
     return minimum(maximum(value, low), high)
 
 
+def add_saturating(a: Operand, b: Operand) -> Value:
+    return _saturating("add", a, b)
+
+
+def subtract_saturating(a: Operand, b: Operand) -> Value:
+    return _saturating("sub", a, b)
+
+
+def _saturating(opcode: str, a: Operand, b: Operand) -> Value:
+    a, b = unify(a, b)
+    return intrinsic(f"{'s' if a.type.kind == 'i' else 'u'}{opcode}.sat.{a.type.suffix}", a.type, a, b)
+
+
 def shuffle(a: Value, b: Value, indices: Sequence[int]) -> Value:
     """The given lanes of `a` followed by `b`."""
     a, b = unify(a, b)

@@ -1,8 +1,9 @@
 """Makes int16 sums safe for any weights.
 
 Weights that meet in one int16 cannot overflow it, for any unsigned codes, if the positive ones add up to
-at most 128 and the negative ones to at least -128: 255 * 128 < 2^15. `Trim` shrinks weights until that
-holds, and lists what it took off as corrections.
+at most 128 and the negative ones to at least -128: 255 * 128 < 2^15. `Trim` lists, as corrections, what must
+come off the weights for that to hold. The packed weights stay whole for the long chains, so a run that needs
+the trimmed ones makes a copy, a block at a time.
 
 A correction concerns one channel, so it is applied with rows in the vector lanes, on a transposed copy of
 the activations. Corrections are small, so a group of them also meets in int16 under the same bound. The
@@ -41,6 +42,8 @@ MULTIPLIERS = np.arange(256, dtype=np.uint32)[:, None] * np.array([0x00010001, 0
 _GROUP_COST = (7.0, 6.0)
 _CHANNEL_COST = (8.0, 8.0)
 _TRANSPOSE_COST = 3.5
+# To copy 32 weights, and to take a group off them.
+COPY_COST, _TRIM_COST = 1.0, 6.0
 
 
 class Corrections(NamedTuple):
@@ -77,13 +80,13 @@ def cost(isa: Isa, groups_each: float, rows: int, depth: int, channels: int) -> 
     vectors = ceil_div(rows, _vector_rows(isa))
     counts = vectors, ceil_div(vectors, _MAX_VECTORS)
     each = groups_each * float(np.dot(_GROUP_COST, counts)) + float(np.dot(_CHANNEL_COST, counts))
-    return channels * each + vectors * depth * _TRANSPOSE_COST
+    return channels * (each + groups_each * _TRIM_COST) + vectors * depth * _TRANSPOSE_COST
 
 
 def trim(
     isa: Isa, dot: Dot, panels: int, shape: tuple[int, int, int], block_channels: int, max_bytes: int
 ) -> Corrections | None:
-    """Make the packed weights at this address safe. `shape` is padded. None if that takes more than `max_bytes`."""
+    """What makes the packed weights at this address safe. `shape` is padded. None if it is over `max_bytes`."""
     matrices, depth, columns = shape
     capacity = max_bytes // _GROUP_BYTES if _MIN_DEPTH <= depth <= _MAX_DEPTH else 0
     groups, ends = np.zeros((capacity + 1, _GROUP_BYTES), np.uint8), np.empty(matrices * columns, np.int64)
@@ -101,7 +104,7 @@ def trim(
 
 @dataclass(frozen=True)
 class Trim(IsaKernel):
-    """Trims packed panels in place, and writes where each channel's groups end.
+    """Writes the groups of corrections for packed panels, and where each channel's end.
 
     `groups` starts as zeros. Those past `capacity` are counted, and all written to that one spare place.
     """
@@ -113,9 +116,7 @@ class Trim(IsaKernel):
     ) -> None:
         dot, count = self.dot, Var(0)
         for channel in loop(0, channels):
-            first = packed.view(I8) + (
-                channel // dot.channels * dot.channels * depth + channel % dot.channels * dot.group
-            )
+            first = packed.view(I8) + _channel_offset(dot, channel, depth)
             used, positive, negative = Var(_GROUP), Var(0), Var(0)
             for k in loop(0, depth, dot.depth):
                 for pair in loop(0, dot.group, 2):
@@ -136,12 +137,11 @@ class Trim(IsaKernel):
     def _remove_excess(self, first: Pointer) -> Iterator[tuple[Value, Value]]:
         """Loops over what it takes off, largest weight first, as (place among those that meet, amount)."""
         link_bytes = self.dot.group * self.dot.channels
-
-        def address(member: Value | int) -> Pointer:
-            return first + ((member >> 1) * link_bytes + (member & 1))
+        stored = [first[(member >> 1) * link_bytes + (member & 1)] for member in range(2 * self.dot.chain)]
+        weights = [Var((weight ^ -128).to(I64)) for weight in stored]
 
         def magnitudes(sign: int) -> list[Value]:
-            return [jit.maximum(address(member).load().to(I64) * sign, 0) for member in range(2 * self.dot.chain)]
+            return [jit.maximum(weight * sign, 0) for weight in weights]
 
         def excess(sign: int) -> Value:
             total: Value = functools.reduce(operator.add, magnitudes(sign))
@@ -153,8 +153,39 @@ class Trim(IsaKernel):
                     jit.maximum, [(w << 8) | member for member, w in enumerate(magnitudes(sign))]
                 )
                 member, amount = largest & 0xFF, jit.minimum(largest >> 8, excess(sign)) * sign
-                address(member).store(address(member).load() - amount.to(I8))
+                for index, weight in enumerate(weights):
+                    weight.set(jit.select(member == index, weight - amount, weight))
                 yield member, amount
+
+
+def _channel_offset(dot: Dot, channel: Value, depth: Value) -> Value:
+    return (channel & -dot.channels) * depth + (channel & dot.channels - 1) * dot.group
+
+
+def copy_signed(dot: Dot, block: Pointer, columns: Value, depth: Value, out: Pointer) -> None:
+    """Copy the panels that hold these columns, less the 128 that they are stored with."""
+    size = dot.group * dot.channels
+    for offset in loop(0, ((columns + (dot.channels - 1)) & -dot.channels) * depth, size):
+        (out + offset).store((block + offset).load(size) ^ -128)
+
+
+def take_off(dot: Dot, table: Pointer, groups: Pointer, channels: int, depth: Value, block: Pointer) -> None:
+    """Trim a signed copy of one block by its corrections."""
+    for channel, its_groups in _channels(table, channels):
+        first = block + _channel_offset(dot, channel, depth)
+        for offset in its_groups:
+            for member in range(_GROUP):
+                k = (groups + offset).view(U16)[member].to(I64)
+                weight = first + ((k & -dot.group) * dot.channels + (k & dot.group - 1))
+                weight.store(weight.load() - groups.view(I8)[offset + (2 * _GROUP + member)])
+
+
+def _channels(table: Pointer, channels: int) -> Iterator[tuple[Value, Iterator[Value]]]:
+    """Loops over a block's channels, each with a loop over the offsets of its groups."""
+    for place in loop(0, channels):
+        start, count_and_channel = (table.view(U32)[2 * place + field].to(I64) for field in range(2))
+        end = start + (count_and_channel >> 8)
+        yield count_and_channel & 0xFF, loop(start * _GROUP_BYTES, end * _GROUP_BYTES, _GROUP_BYTES)
 
 
 def _vector_rows(isa: Isa) -> int:
@@ -202,16 +233,15 @@ def apply(
     lanes, by_channel = isa.lanes, work.view(I32)
     for first, width in _row_strips(isa, rows):
         strip = (transposed + first * depth).opaque()
-        for place in loop(0, channels):
-            start, count_and_channel = (table.view(U32)[2 * place + field].to(I64) for field in range(2))
+        for channel, its_groups in _channels(table, channels):
             totals = [Var(jit.constant(I32.x(lanes), 0)) for _ in range(width // lanes)]
-            for offset in loop(start * _GROUP_BYTES, (start + (count_and_channel >> 8)) * _GROUP_BYTES, _GROUP_BYTES):
+            for offset in its_groups:
                 for total, products in zip(
                     totals, _apply_group(isa, groups + offset, multipliers, strip, width), strict=True
                 ):
                     total += products
             for index, total in enumerate(totals):
-                (by_channel + ((count_and_channel & 0xFF) * width + index * lanes)).store(total)
+                (by_channel + (channel * width + index * lanes)).store(total)
         for row in loop(0, jit.minimum(width, rows - first), lanes):
             for channel in loop(0, channels, lanes):
                 square = [(by_channel + ((channel + lane) * width + row)).load(lanes) for lane in range(lanes)]

@@ -11,19 +11,20 @@ import itertools
 import math
 import operator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I32, I64, Pointer, Type, Value, Var, loop, strips, when
+from exact8.jit import BOOL, I32, I64, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
 
 from . import corrections
 from .base import IsaKernel, task_size
+from .chains import ChainRunner, chain_runner
 from .elementwise import Evaluator, Tile, evaluate
 from .packing import PackedWeights, block_channels
 from .tiles import multiply_panel
@@ -37,6 +38,7 @@ _ROW_MULTIPLE = 8
 # A slice of a panel is read again for every tile of rows, so it must stay in the first-level cache.
 _SLICE_BYTES = 24 << 10
 _ZERO = Ref.to(np.zeros(1, np.uint8))
+_NO_CHAINS = ChainRunner()
 _MULTIPLIERS = Ref.to(corrections.MULTIPLIERS)
 
 
@@ -114,6 +116,8 @@ class _Scratch(NamedTuple):
     rows: int
     transposed: int
     work: int
+    trimmed: int
+    centred: int
 
 
 class _Arguments(NamedTuple):
@@ -121,6 +125,12 @@ class _Arguments(NamedTuple):
     input: Ref
     pitch: int
     in_place: int
+    chains: ChainRunner
+    has_chains: int
+    input_pitch: int
+    centres_in_place: int
+    input_to_signed: int
+    column_sums: Ref
     copy_patches: Ref
     patches: Ref
     needs_row_sums: int
@@ -154,11 +164,9 @@ class Gemm(IsaKernel):
         first_column = task % args.column_tasks * args.task_columns
         end_column = jit.minimum(args.columns, first_column + args.task_columns)
 
-        source = args.input + plane.input_offset
+        source, width = args.input + plane.input_offset, block_channels(self.dot)
         codes = (scratch + args.scratch.rows).unless(args.in_place != 0, source + row * args.pitch)
         sums, row_sums = (scratch + args.scratch.sums).view(self.dot.sums), (scratch + args.scratch.row_sums).view(I32)
-        transposed, work = scratch + args.scratch.transposed, scratch + args.scratch.work
-        width, depth = block_channels(self.dot), args.padded_depth
         matrix_columns = (args.columns + (self.dot.channels - 1)) // self.dot.channels * self.dot.channels
         matrix_blocks = (args.columns + (width - 1)) // width
 
@@ -166,37 +174,78 @@ class Gemm(IsaKernel):
             prepared_block = scratch.view(I64)
             with when(prepared_block.load() != row_block):
                 prepared_block.store(row_block)
-                with when(args.in_place == 0):
-                    args.copy_patches.call(args.patches, buffers, source, row, rows, codes, args.pitch)
-                if self.dot.sums == I32:
-                    with when(args.needs_row_sums != 0):
-                        self._sum_rows(codes, args.pitch, rows, args.depth, row_sums)
-                if self.corrected:
-                    corrections.transpose_activations(self.isa, codes, args.pitch, rows, depth, transposed)
+                self._prepare_rows(args, buffers, source, row, rows, codes, scratch)
 
             for column in loop(first_column, end_column, width):
-                columns = jit.minimum(width, end_column - column)
-                if self.corrected:
+                columns, in_stack = jit.minimum(width, end_column - column), plane.matrix * matrix_columns + column
+                block = args.weights.view(self.dot.weights) + in_stack * args.padded_depth
+                is_chained = self._is_chained(args, scratch)
+                if self.dot.backs_long_chains:
+                    with when(is_chained):
+                        centred, totals = scratch + args.scratch.centred, args.column_sums.view(I32) + in_stack
+                        args.chains.multiply.call(
+                            args.chains.arguments, buffers, centred, rows, block, columns, totals, sums
+                        )
+                with when(~is_chained):
                     table = args.corrected_channels.view(I64) + (plane.matrix * matrix_blocks * width + column)
-                    corrections.apply(
-                        self.isa, table, args.groups, args.multipliers, transposed, rows, depth, work, sums, width
-                    )
-                block = args.weights.view(self.dot.weights) + (plane.matrix * matrix_columns + column) * depth
-                self._multiply_block(codes, args.pitch, rows, block, columns, depth, args.slice_depth, sums)
+                    self._multiply_block(args, codes, rows, block, columns, table, scratch)
                 tile = Tile(plane.out_row + row, rows, plane.out_column + column, columns)
                 evaluate(args.output, buffers, tile, sums, width, row_sums)
 
+    def _is_chained(self, args: Any, scratch: Pointer) -> Value:
+        if not self.dot.backs_long_chains:
+            return jit.constant(BOOL, 0)
+        return (scratch + args.scratch.centred).view(I64).load() != 0
+
+    def _prepare_rows(
+        self, args: Any, buffers: Pointer, source: Pointer, row: Value, rows: Value, codes: Pointer, scratch: Pointer
+    ) -> None:
+        def copy() -> None:
+            args.copy_patches.call(args.patches, buffers, source, row, rows, codes, args.pitch)
+
+        needs_copy, centres_in_place = args.in_place == 0, args.centres_in_place != 0
+        with when(needs_copy & ~centres_in_place):
+            copy()
+        if self.dot.backs_long_chains:
+            centred = scratch + args.scratch.centred
+            centred.view(I64).store(0)
+            with when(args.has_chains != 0):
+                first = codes.unless(centres_in_place, source + row * args.input_pitch)
+                pitch = jit.select(centres_in_place, args.input_pitch, args.pitch)
+                to_signed = jit.select(centres_in_place, args.input_to_signed, _to_signed(self.dot.activations))
+                args.chains.centre.call(args.chains.arguments, buffers, first, pitch, rows, to_signed, centred)
+            with when(~self._is_chained(args, scratch)):
+                with when(needs_copy & centres_in_place):
+                    copy()
+                if self.corrected:
+                    transposed = scratch + args.scratch.transposed
+                    corrections.transpose_activations(self.isa, codes, args.pitch, rows, args.padded_depth, transposed)
+        if self.dot.sums == I32:
+            with when(args.needs_row_sums != 0):
+                self._sum_rows(codes, args.pitch, rows, args.depth, (scratch + args.scratch.row_sums).view(I32))
+
     def _multiply_block(
-        self, codes: Pointer, pitch: Value, rows: Value, block: Pointer, columns: Value, depth: Value,
-        slice_depth: Value, sums: Pointer,
-    ) -> None:  # fmt: skip
-        channels, width = self.dot.channels, block_channels(self.dot)
-        for channel in loop(0, columns, channels):
-            for k in loop(0, jit.maximum(depth, 1), slice_depth):
-                sliced_codes = codes + k * self.dot.activations.size
-                panel, length = block + (channel * depth + k * channels), jit.minimum(slice_depth, depth - k)
-                adds = (k > 0) | self.corrected
-                multiply_panel(self.dot, sliced_codes, pitch, rows, panel, length, sums + channel, width, adds)
+        self, args: Any, codes: Pointer, rows: Value, block: Pointer, columns: Value, table: Pointer, scratch: Pointer
+    ) -> None:
+        dot, width, depth = self.dot, block_channels(self.dot), args.padded_depth
+        sums, next_block = (scratch + args.scratch.sums).view(dot.sums), block + width * depth
+        if dot.sums_in_int16:
+            trimmed = (scratch + args.scratch.trimmed).view(dot.weights)
+            corrections.copy_signed(dot, block, columns, depth, trimmed)
+            block = trimmed
+        if self.corrected:
+            corrections.take_off(dot, table, args.groups, width, depth, block)
+            transposed, work = scratch + args.scratch.transposed, scratch + args.scratch.work
+            corrections.apply(
+                self.isa, table, args.groups, args.multipliers, transposed, rows, depth, work, sums, width
+            )
+        for channel in loop(0, columns, dot.channels):
+            for k in loop(0, jit.maximum(depth, 1), args.slice_depth):
+                offset, length = channel * depth + k * dot.channels, jit.minimum(args.slice_depth, depth - k)
+                multiply_panel(
+                    dot, codes + k * dot.activations.size, args.pitch, rows, block + offset, length, sums + channel,
+                    width, (k > 0) | self.corrected, next_block + offset if dot.sums_in_int16 else None,
+                )  # fmt: skip
 
     def _sum_rows(self, codes: Pointer, pitch: Value, rows: Value, depth: Value, out: Pointer) -> None:
         for row in loop(0, rows):
@@ -219,6 +268,10 @@ def activation_shift(dot: Dot, dtype: DType) -> int:
     return 0 if dtype.kind == "f" else dot.activations.limits[0] - Type.of(dtype).limits[0]
 
 
+def _to_signed(codes: Type) -> int:
+    return 0x80 if codes.kind == "u" else 0
+
+
 def gemm_step(
     isa: Isa, activations: Activations, operand: Operand, planes: Array, output: Evaluator, threads: int
 ) -> Step:
@@ -229,7 +282,8 @@ def gemm_step(
     corrected = weights.corrections is not None
     flip = activation_shift(dot, activations.dtype) != 0
     pitch = activations.row_bytes
-    in_place = pitch is not None and not flip and depth == weights.depth
+    is_readable = pitch is not None and depth == weights.depth
+    in_place = is_readable and not flip
     if pitch is None or not in_place:
         pitch = round_up(row_bytes, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
 
@@ -240,6 +294,13 @@ def gemm_step(
     task_blocks = min(blocks, task_size(len(planes) * row_blocks * blocks, block_cycles, threads))
     column_tasks = ceil_div(blocks, task_blocks)
 
+    chains, centred_bytes = _NO_CHAINS, CACHE_LINE
+    if weights.chains:
+        shift = _to_signed(dot.activations)
+        negative_sums_at = weights.sums.strides[0] // I32.size if dot.adds_negative_weights else 0
+        chains, centred_bytes = chain_runner(
+            isa, weights.chains, block_rows, (weights.depth, depth), shift, negative_sums_at
+        )
     padded_rows = round_up(block_rows, max(isa.lanes, _ROW_MULTIPLE))
     sizes = _Scratch(
         sums=padded_rows * width * I32.size,
@@ -247,6 +308,8 @@ def gemm_step(
         rows=0 if in_place else block_rows * pitch,
         transposed=corrections.transposed_bytes(isa, block_rows, depth) if corrected else 0,
         work=corrections.work_bytes(isa, width) if corrected else 0,
+        trimmed=width * depth if dot.sums_in_int16 else 0,
+        centred=centred_bytes,
     )
     *offsets, end = itertools.accumulate([round_up(size, CACHE_LINE) for size in sizes], initial=SCRATCH_HEADER)
 
@@ -256,6 +319,12 @@ def gemm_step(
         input=activations.data,
         pitch=pitch,
         in_place=in_place,
+        chains=chains,
+        has_chains=weights.chains is not None,
+        input_pitch=activations.row_bytes or 0,
+        centres_in_place=weights.chains is not None and is_readable and not operand.needs_row_sums,
+        input_to_signed=_to_signed(Type.of(activations.dtype)),
+        column_sums=Ref.to(weights.sums) if weights.chains else _ZERO,
         copy_patches=Ref() if in_place else Ref.code(CopyPatches(isa, flip)),
         patches=Ref() if in_place else Ref.record(patches),
         needs_row_sums=operand.needs_row_sums,

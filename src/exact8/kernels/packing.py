@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from exact8.runtime import Program, Ref, Step, read, weight_memory
 
 from . import corrections
 from .base import IsaKernel, task_size
+from .chains import Chains, plan_chains
 from .corrections import Corrections
 from .view import View
 
@@ -35,24 +36,24 @@ def block_channels(dot: Dot) -> int:
 
 @dataclass(frozen=True, eq=False)
 class PackedWeights:
-    """A stack of K x N matrices of int8 or float32. Unsigned weights are stored less 128."""
+    """A stack of K x N matrices of int8 or float32. Unsigned weights count as 128 less."""
 
     dot: Dot
     matrices: int
     depth: int
     columns: int
     panels: Ref
-    """[matrix][panel][K / group][channel][group], with zeros past K and N."""
+    """[matrix][panel][K / group][channel][group], with zeros past K and N. See `Dot.backs_long_chains`."""
     sums: Array
     """[2][matrix][N], int32: each column's sum, and the sum of its negative weights.
 
     Empty for float32, and for weights that are packed during a run."""
     corrections: Corrections | None = None
+    chains: Chains | None = None
 
     def __str__(self) -> str:
-        return f"{self.dot}" + (
-            f" with {len(self.corrections.groups)} groups of corrections" if self.corrections else ""
-        )
+        chains = "long int16 chains, or " if self.chains else ""
+        return f"{chains}{self.dot}" + (" with corrections" if self.corrections else "")
 
     @property
     def padded_depth(self) -> int:
@@ -79,14 +80,18 @@ def pack_weights(isa: Isa, weights: Array, rows: int | None) -> PackedWeights:
 
     With `rows` None they are to be used once, so no time goes into analysing them.
     """
-    candidates = [dot_for_any_weights(isa, weights.dtype)]
-    if rows is not None and weights.size and weights.itemsize == 1 and len(isa.dots) > 1:
-        candidates = _fastest_first(isa, weights, max(rows, 1))
-    return next(filter(None, (pack_for(isa, dot, weights) for dot in candidates)))
+    if rows is None or not weights.size or weights.itemsize > 1 or len(isa.dots) == 1:
+        return cast(PackedWeights, pack_for(isa, dot_for_any_weights(isa, weights.dtype), weights))
+    rows, costs = max(rows, 1), _costs(isa, weights, max(rows, 1))
+    packed = next(filter(None, (pack_for(isa, dot, weights) for dot in sorted(costs, key=costs.__getitem__))))
+    if not packed.dot.backs_long_chains:
+        return packed
+    shape = (packed.matrices, packed.padded_depth, round_up(packed.columns, packed.dot.channels))
+    return replace(packed, chains=plan_chains(isa, packed.panels.offset, shape, packed.depth, rows, costs[packed.dot]))
 
 
-def _fastest_first(isa: Isa, weights: Array, rows: int) -> list[Dot]:
-    """By estimated time, from a sample of the columns. Exactness does not depend on the estimate."""
+def _costs(isa: Isa, weights: Array, rows: int) -> dict[Dot, float]:
+    """As `Dot.cost`, but with all that a run pays, from a sample of the columns. Exactness does not depend on it."""
     matrices, depth, columns = weights.shape
     count = min(matrices * columns, max(8, _SAMPLE_WEIGHTS // depth))
     matrix, column = np.divmod(np.linspace(0, matrices * columns - 1, count).astype(np.intp), columns)
@@ -94,15 +99,16 @@ def _fastest_first(isa: Isa, weights: Array, rows: int) -> list[Dot]:
     if sample.dtype == np.uint8:
         sample = (sample ^ 0x80).view(np.int8)
 
-    def time(dot: Dot) -> float:
+    def cost(dot: Dot) -> float:
         vectors = round_up(depth, dot.depth) * round_up(columns, dot.channels) / 32
-        dense = vectors * max(rows * dot.cost, _READ_COST)
+        time = vectors * (max(rows * dot.cost, _READ_COST) + corrections.COPY_COST * dot.sums_in_int16)
         groups = corrections.estimate_groups(dot, sample) if dot.sums_in_int16 else 0
         if corrections.size(groups) > _MAX_OVERHEAD * max(depth, _SHALLOW):
             return np.inf
-        return dense + corrections.cost(isa, groups, rows, depth, columns) if groups else dense
+        time += corrections.cost(isa, groups, rows, depth, columns) if groups else 0
+        return time / (rows * round_up(depth, 4) * round_up(columns, 2 * isa.lanes) / 32)
 
-    return sorted(isa.dots, key=time)
+    return {dot: cost(dot) for dot in isa.dots}
 
 
 def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
@@ -156,7 +162,7 @@ def pack_step(isa: Isa, dot: Dot, weights: View, packed: Ref, sums: Ref, threads
         panels,
         size,
     )
-    kernel = Pack(isa, dot.weights, dot.group, dot.channels, flip=weights.dtype == np.uint8)
+    kernel = Pack(isa, dot.weights, dot.group, dot.channels, weights.dtype == np.uint8, dot.backs_long_chains)
     return Step(kernel, arguments, ceil_div(matrices * panels, size))
 
 
@@ -165,7 +171,8 @@ class Pack(IsaKernel):
     element: Type
     group: int
     channels: int
-    flip: bool
+    from_unsigned: bool
+    to_unsigned: bool
 
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_PackArguments, arguments, buffers)
@@ -191,7 +198,7 @@ class Pack(IsaKernel):
 
         def load(offset: Value, count: int) -> Value:
             weights = (source + offset).view(self.element).load(count)
-            return weights ^ -128 if self.flip else weights
+            return weights ^ -128 if self.from_unsigned != self.to_unsigned else weights
 
         is_whole = (depth >= group) & (columns >= channels)
         by_rows = is_whole & (column_stride == self.element.size)
@@ -204,7 +211,7 @@ class Pack(IsaKernel):
             for channel in range(channels):
                 (out + channel * group).store(load(column_stride * channel, group))
         with when(~(by_rows | by_columns)):
-            out.store(jit.constant(self.element.x(group * channels), 0))
+            out.store(jit.constant(self.element.x(group * channels), -128 * self.to_unsigned))
             for column in loop(0, jit.minimum(columns, channels)):
                 for k in loop(0, jit.minimum(depth, group)):
                     out[column * group + k] = load(k * depth_stride + column * column_stride, 1)
@@ -215,7 +222,8 @@ class Pack(IsaKernel):
         for channel in loop(0, self.channels, lanes // pairs):
             total, negative = Var(jit.constant(I32.x(lanes), 0)), Var(jit.constant(I32.x(lanes), 0))
             for k in loop(0, depth, self.group):
-                weights = (panel + (k * self.channels + channel * self.group)).load(2 * lanes).to(I16)
+                stored = (panel + (k * self.channels + channel * self.group)).load(2 * lanes)
+                weights = (stored ^ -128 * self.to_unsigned).to(I16)
                 total += self.isa.multiply_pairs(weights, ones)
                 negative += self.isa.multiply_pairs(jit.minimum(weights, 0), ones)
             for out, by_pair in ((sums, total.get()), (negative_sums, negative.get())):

@@ -11,12 +11,15 @@ from exact8.jit import I64, U8, Pointer, Value, Var, loop, strips, when
 
 def multiply_panel(
     dot: Dot, codes: Pointer, pitch: Value, rows: Value, panel: Pointer, depth: Value, sums: Pointer, width: int,
-    adds: Value,
+    adds: Value, ahead: Pointer | None = None,
 ) -> None:  # fmt: skip
-    """Set `sums` [rows][width] to the rows at `codes` times a panel, or if `adds`, add the product to them."""
+    """Set `sums` [rows][width] to the rows at `codes` times a panel, or if `adds`, add the product to them.
+
+    `ahead` is what will be read next, if not what follows the panel.
+    """
     # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
     next_fetch = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
-    next_fetch.store_pointer(panel + depth * dot.channels)
+    next_fetch.store_pointer(ahead or panel + depth * dot.channels)
     passes = jit.maximum(rows // dot.rows, 1)
     fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
 
@@ -36,9 +39,9 @@ def multiply_panel(
 
         for k in loop(0, depth, dot.depth):
             if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
-                ahead = next_fetch.load_pointer(U8)
-                ahead.prefetch()
-                next_fetch.store_pointer(ahead + fetch_bytes)
+                line = next_fetch.load_pointer(U8)
+                line.prefetch()
+                next_fetch.store_pointer(line + fetch_bytes)
             groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
             weights = [
                 dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])

@@ -1,0 +1,198 @@
+"""Multiplies centred activations in long int16 chains: one multiply and one add for 32 products.
+
+`centring` holds the proof. This module finds the limits that it needs from the weights, and runs the chains.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import I8, I16, I32, I64, U8, U16, Pointer, Value, Var, loop, strips
+from exact8.numerics import Array, Shape, ceil_div
+from exact8.runtime import CACHE_LINE, Ref, read
+
+from . import centring
+from .base import IsaKernel
+from .centring import ALLOWANCE_UNIT, GROUP, OUTLIER_WORDS, SHORTEST_CHAIN, Centre, Centred, Level, Plan
+
+LENGTHS = (128, 64, 32, SHORTEST_CHAIN)
+_TILE_HEIGHTS, _VECTORS = (4, 2, 1), 2
+# A slice of a panel stays in the first-level cache. Every length divides it.
+_SLICE_DEPTH = 1536
+# Sums of squares saturate at 65535.
+_MAX_LIMIT = 65534
+
+# In the unit of `Dot.cost`. For 32 products: a step, the end of a chain, and an outlier.
+STEP_COST, _END_COST, _OUTLIER_COST = 0.65, 0.8, 2.2
+# For one group of one row: to centre it, and to take it out.
+_CENTRE_COST, _TAKE_OUT_COST = 0.7, 30
+
+
+class Chains(NamedTuple):
+    """The levels that are worth trying for some weights, longest first."""
+
+    levels: Ref
+    level_count: int
+    allowance: int
+    longest: int
+
+
+def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, rival_cost: float) -> Chains | None:
+    """For packed weights at this address, whose `shape` is padded. None if no chain can beat the rival."""
+    vectors = shape[2] / isa.lanes
+    centre_cost = _CENTRE_COST * max(1, isa.lanes / rows) / vectors
+    lengths = [length for length in LENGTHS if length < 2 * depth or length == SHORTEST_CHAIN]
+    costs = {length: STEP_COST + _END_COST * ceil_div(depth, length) * GROUP / max(depth, 1) for length in lengths}
+    costs = {length: cost for length, cost in costs.items() if cost + centre_cost < rival_cost}
+    if not costs or depth < 2 * GROUP:
+        return None
+
+    def allowance(gain: float) -> int:
+        return int(ALLOWANCE_UNIT * min(gain / (_OUTLIER_COST + _TAKE_OUT_COST / vectors), 0.25))
+
+    total = allowance(rival_cost - centre_cost - max(costs.values()))
+    allowances = [*(allowance(b - a) for a, b in itertools.pairwise(costs.values())), total]
+    levels = [
+        Level(length, allowed, Ref.to(_limits(isa, panels, shape, length)))
+        for length, allowed in zip(costs, allowances, strict=True)
+    ]
+    return Chains(Ref.record(levels), len(levels), total, levels[0].length)
+
+
+def _limits(isa: Isa, panels: int, shape: Shape, length: int) -> Array:
+    matrices, depth, columns = shape
+    squares = np.ones((ceil_div(depth, length), isa.lanes), np.int32)
+    count = matrices * columns // (_VECTORS * isa.lanes)
+    jit.function(LargestSquares(isa))(panels, count, depth, length, squares.ctypes.data)
+    largest = squares.reshape(len(squares), -1, 2).max(1)
+    return np.asarray(np.minimum(I16.limits[1] ** 2 // largest, _MAX_LIMIT), np.uint16)
+
+
+@dataclass(frozen=True)
+class LargestSquares(IsaKernel):
+    """Raises int32 [chain][lanes] to the sums of squares of the weights that meet in an int16.
+
+    Even lanes are for the first pairs of the groups, and odd lanes for the second.
+    """
+
+    def emit(self, packed: Pointer, panels: Value, depth: Value, length: Value, out: Pointer) -> None:
+        lanes, channels = self.isa.lanes, _VECTORS * self.isa.lanes
+        for panel in loop(0, panels):
+            for first in loop(0, depth, length):
+                totals = [Var(jit.constant(I32.x(lanes), 0)) for _ in range(2 * _VECTORS)]
+                for k in loop(first, jit.minimum(first + length, depth), GROUP):
+                    for index, total in enumerate(totals):
+                        stored = (packed + ((panel * depth + k) * channels + index * 2 * lanes)).load(2 * lanes)
+                        weights = stored.to(I16) - 128
+                        total += self.isa.multiply_pairs(weights, weights)
+                largest = out.view(I32) + first // length * lanes
+                for total in totals:
+                    largest.store(jit.maximum(largest.load(lanes), total))
+
+
+class _Arguments(NamedTuple):
+    plan: Plan
+    padded_depth: int
+    centre_shift: int
+    negative_sums_at: int
+    adds_negative_sums: int
+
+
+class ChainRunner(NamedTuple):
+    """The two kernels with their arguments. The matmul's record embeds it."""
+
+    centre: Ref = Ref()
+    multiply: Ref = Ref()
+    arguments: Ref = Ref()
+
+
+def chain_runner(
+    isa: Isa, chains: Chains, rows: int, depths: tuple[int, int], centre_shift: int, negative_sums_at: int
+) -> tuple[ChainRunner, int]:
+    """For blocks of up to this many rows, and the bytes of scratch that it needs.
+
+    The sums come out as another strategy's would: for codes that are `centre_shift` above the signed ones,
+    and with the negative weights added if their sums are given, this many words after the column sums.
+    """
+    depth, padded_depth = depths
+    *offsets, end = centring.scratch_layout(isa.lanes, rows, depth, chains.allowance, chains.level_count)
+    plan = Plan(chains.levels, chains.level_count, chains.allowance, depth, *offsets)
+    arguments = _Arguments(plan, padded_depth, centre_shift, negative_sums_at, negative_sums_at != 0)
+    return ChainRunner(Ref.code(Centre(isa)), Ref.code(MultiplyChains(isa)), Ref.record(arguments)), end
+
+
+@dataclass(frozen=True)
+class MultiplyChains(IsaKernel):
+    """Sets `sums` [rows][4 vectors] to the centred block in `scratch` times one or two panels."""
+
+    def emit(
+        self, arguments: Pointer, buffers: Pointer, scratch: Pointer, rows: Value, block: Pointer, columns: Value,
+        column_sums: Pointer, out: Pointer,
+    ) -> None:  # fmt: skip
+        args, centred = read(_Arguments, arguments, buffers), read(Centred, scratch, buffers)
+        lanes, channels, width = self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
+        # What the centre adds, as a tile of sums for the first chain of each row to build on.
+        base = jit.stack(I32, _TILE_HEIGHTS[0] * width)
+        for channel in loop(0, columns, channels):
+            totals = column_sums.view(I32) + channel
+            added = totals.load(channels) * (centred.centre + args.centre_shift).to(I32)
+            added += (totals + args.negative_sums_at).load(channels) & -args.adds_negative_sums.to(I32)
+            for row in range(_TILE_HEIGHTS[0]):
+                (base + row * width).store(added)
+            panel, sums = block + channel * args.padded_depth, out.view(I32) + channel
+            for first in loop(0, args.plan.depth, _SLICE_DEPTH):
+                end = jit.minimum(first + _SLICE_DEPTH, args.plan.depth)
+                self._multiply_slice(args.plan, scratch, centred.length, rows, panel, first, end, base, sums)
+            self._add_outliers((scratch + args.plan.outliers_at).view(I32), centred.outliers, panel, sums)
+
+    def _multiply_slice(
+        self, plan: Any, scratch: Pointer, length: Value, rows: Value, panel: Pointer, first: Value, end: Value,
+        base: Pointer, sums: Pointer,
+    ) -> None:  # fmt: skip
+        isa, lanes, channels, width = self.isa, self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
+        # The next slice comes from far memory, so fetch it evenly over all the chains of this one.
+        ahead, fetched = panel + end * channels, Var(0)
+        chains = (end - first + length - 1) // length
+        fetch_bytes = (end - first) * channels // (jit.maximum(rows // _TILE_HEIGHTS[0], 1) * chains) + 1
+        starts = scratch + (plan.starts_at + first // length * (GROUP * lanes))
+        for top, height in strips(0, rows, _TILE_HEIGHTS):
+            strip, lane = (top >> lanes.bit_length() - 1) * centring.strip_bytes(lanes, plan.depth), top & lanes - 1
+            codes = (scratch + (plan.codes_at + strip)).view(I32) + lane
+            start, tile = Var(centring.strip_starts(strip) + lane * GROUP), (sums + top * width).opaque()
+            for chain in loop(first, end, length):
+                if height == _TILE_HEIGHTS[0]:  # With fewer rows, the hardware's own prefetch does better alone.
+                    for line in loop(0, fetch_bytes, CACHE_LINE):
+                        (ahead + (fetched + line)).prefetch()
+                    fetched += fetch_bytes
+                row_starts = [(starts + start).view(I32)[row].splat(lanes).view(I16) for row in range(height)]
+                totals = [[Var(value) for _ in range(_VECTORS)] for value in row_starts]
+                for k in loop(chain, jit.minimum(chain + length, end), GROUP):
+                    weights = (panel + k * channels).load(GROUP * channels).split(GROUP * lanes)
+                    for row, row_totals in enumerate(totals):
+                        group = (codes.view(U8) + k * lanes).view(I32)[row].splat(lanes).view(I8)
+                        for total, weight in zip(row_totals, weights, strict=True):
+                            total += isa.multiply_byte_pairs(weight, group)
+                so_far, ones = tile.unless(chain == 0, base), jit.constant(I16.x(2 * lanes), 1)
+                for row, row_totals in enumerate(totals):
+                    for vector, total in enumerate(row_totals):
+                        at = row * width + vector * lanes
+                        (tile + at).store((so_far + at).load(lanes) + isa.multiply_pairs(total.get(), ones))
+                start += GROUP * lanes
+
+    def _add_outliers(self, outliers: Pointer, count: Value, panel: Pointer, sums: Pointer) -> None:
+        isa, lanes = self.isa, self.isa.lanes
+        for index in loop(0, count * OUTLIER_WORDS, OUTLIER_WORDS):
+            row, k, *pairs = (outliers[index + word] for word in range(OUTLIER_WORDS))
+            even, odd = (pair.splat(lanes).view(I16) for pair in pairs)
+            for vector in range(_VECTORS):
+                stored = (panel + (k.to(I64) * (_VECTORS * lanes) + vector * GROUP * lanes)).load(GROUP * lanes)
+                weights = (stored ^ 0x80).view(U16)
+                total = sums + (row.to(I64) * (4 * lanes) + vector * lanes)
+                products = isa.multiply_pairs((weights << 8).view(I16) >> 8, even)
+                total.store(total.load(lanes) + (products + isa.multiply_pairs(weights.view(I16) >> 8, odd)))
