@@ -49,7 +49,8 @@ def convolution(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window,
     operands = Codes(x.codes, x.zero_point), Codes(weights.codes, weights.zero_point)
     scale = weights.scale.transpose(to_channels) if weights.scale.rank == x.rank else weights.scale
     sums = functools.partial(integer_convolution, *operands, window, groups)
-    return products.scale_sums(sums, math.prod(weights.shape[1:]), (x.scale, scale), bias)
+    bound = math.prod(weights.shape[1:]) * operands[0].reach * operands[1].reach
+    return products.scale_sums(sums, bound, (x.scale, scale), bias)
 
 
 def integer_convolution(x: Codes, weights: Codes, window: Window, groups: int, bias: Array | int = 0) -> Tensor:

@@ -19,6 +19,9 @@ from .quantized import Affine, Dequantized, Scaled
 from .tensor import FLOAT32, INT8, INT32, UINT8, Tensor
 from .trace import Label, Trace
 
+# Less the most by which an int32 changes when it is rounded to float32.
+_EXACT_IN_FLOAT32 = 2**24 - 2**6
+
 
 class Codes(NamedTuple):
     """An operand in integers. Its zero point broadcasts against it."""
@@ -131,22 +134,22 @@ def product_of(
 
 
 def scale_sums(
-    sums: Callable[[Array | int], Tensor], depth: int, scales: tuple[Tensor, Tensor], bias: Tensor | None
+    sums: Callable[[Array | int], Tensor], bound: int, scales: tuple[Tensor, Tensor], bias: Tensor | None
 ) -> Tensor:
     """The real value of exact sums and a bias, which is real, or int32 in steps of the scales' product.
 
-    `sums` is called with what it should add in int32.
+    `sums` is called with what it should add in int32. No sum is larger than `bound`.
     """
     a_scale, b_scale = scales
     if isinstance(bias, Dequantized) and _counts_in_steps(bias, a_scale, b_scale):
         bias = bias.codes
     if bias is None or bias.dtype != INT32:
         total = sums(0)
-    elif (
-        bias.value is not None
-        and int(np.abs(steps := bias.value.astype(np.int64)).max(initial=0)) + depth * 255**2 <= INT32_MAX
-    ):
+    elif bias.value is not None and np.abs(steps := bias.value.astype(np.int64)).max(initial=0) + bound <= INT32_MAX:
         total, bias = sums(steps), None
+    elif bias.value is not None and bound <= _EXACT_IN_FLOAT32:  # Both terms are exact, so this rounds once too.
+        rounded = steps.astype(np.float32)
+        total, bias = sums(steps - rounded.astype(np.int64)).to(FLOAT32) + Tensor.constant(rounded), None
     else:
         total, bias = sums(0).to(np.float64) + bias.to(np.float64), None
     if a_scale.value is None or b_scale.value is None:

@@ -1,7 +1,7 @@
 """A typed vector language over LLVM IR, and its compiler. The only importer of llvmlite."""
 
 from .compiler import address, assembly, function, host_architecture, host_features
-from .control import loop, strips, when, while_
+from .control import loop, repeat, strips, when, while_
 from .kernel import Kernel, Target
 from .lanes import fold, interleave, transpose
 from .memory import Pointer, effect, stack
@@ -27,6 +27,6 @@ __all__ = [
     "BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64",
     "Kernel", "Operand", "Pointer", "Target", "Type", "Value", "Var",
     "add_saturating", "address", "assembly", "clamp", "concatenate", "constant", "effect", "fold", "function",
-    "host_architecture", "host_features", "interleave", "intrinsic", "loop", "maximum", "minimum", "select", "shuffle",
-    "stack", "strips", "subtract_saturating", "transpose", "unify", "when", "while_",
+    "host_architecture", "host_features", "interleave", "intrinsic", "loop", "maximum", "minimum", "repeat", "select",
+    "shuffle", "stack", "strips", "subtract_saturating", "transpose", "unify", "when", "while_",
 ]  # fmt: skip

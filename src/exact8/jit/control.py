@@ -27,6 +27,16 @@ def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterat
         index += step
 
 
+def repeat(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    """A `loop` over a range that is not empty, which saves the test before it."""
+    function, index = Function.current(), Var(start)
+    body, after = (function.new_label(purpose) for purpose in ("body", "after"))
+    function.jump(body, then=body)
+    yield index.get()
+    index += step
+    function.branch((index >= stop).name, then=after, otherwise=body)
+
+
 def strips(start: Value | int, stop: Value | int, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
     """Cover a range with as many strips of each width as fit, in turn. Yields (start, width).
 

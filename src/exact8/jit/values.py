@@ -124,6 +124,10 @@ class Value:
         target = element.x(self.type.bits * self.type.lanes // element.bits)
         return compute(target, f"bitcast {self.typed} to {target.ir}")
 
+    def opaque(self) -> Value:
+        """The same value, which LLVM keeps as it is rather than fold it into each address that uses it."""
+        return compute(self.type, f"freeze {self.typed}")
+
     def splat(self, lanes: int) -> Value:
         """A scalar, in every lane. A vector that has those lanes already is left alone."""
         if self.type.lanes == lanes:

@@ -35,7 +35,7 @@ OUTLIER_WORDS = 4
 _MAX_CODE = 126
 _SAMPLES = 64
 # Moves the centre of wide, one-sided codes towards the middle, where fewer pairs pass `_MAX_CODE`.
-_PULL_SHIFT = 13
+_PULL_SHIFT = 12
 # Outliers may come this much earlier than evenly: a quarter of the allowance, and a few.
 _HEAD_START, _FEW = 4, 4
 
@@ -46,6 +46,8 @@ class Level(NamedTuple):
     length: int
     allowance: int
     """The outliers, in every `ALLOWANCE_UNIT` groups, at which the next level is as fast."""
+    most_deviation: int
+    """The mean deviation of the codes, in 1/256, past which it is not worth a try."""
     limits: Ref
     """uint16 [chain][2]: the largest sum of squares for the first pairs of its groups, and for the second."""
 
@@ -84,13 +86,13 @@ def scratch_layout(lanes: int, rows: int, depth: int, allowance: int, levels: in
     return CACHE_LINE, starts_at, outliers_at, outliers_at + outliers * OUTLIER_WORDS * I32.size
 
 
-def strip_bytes(lanes: int, depth: Value) -> Value:
-    return ((depth + (GROUP * lanes - 1)) & -(GROUP * lanes)) * lanes
+def row_bytes(lanes: int, depth: Value) -> Value:
+    return (depth + (GROUP * lanes - 1)) & -(GROUP * lanes)
 
 
 def strip_starts(codes_offset: Value) -> Value:
     """The offset of a strip's starts, from that of its codes."""
-    return codes_offset // (SHORTEST_CHAIN // GROUP)
+    return codes_offset >> _log2(SHORTEST_CHAIN // GROUP)
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,11 @@ class Centre(IsaKernel):
         """Each row can be read to the end of its last group. XOR with `to_signed` makes its codes int8."""
         plan = read(Plan, arguments, buffers)
         block = _Block(self, plan, source, pitch, rows, to_signed.to(U8), scratch)
-        level, length = Var(jit.select(block.transpose(), 0, plan.level_count)), Var(0)
+        level, length = Var(0), Var(0)
+        for index in loop(0, plan.level_count):
+            level += (block.deviation > read(Level, plan.levels, buffers, index).most_deviation).to(I64)
+        with when(level < plan.level_count):
+            level.set(jit.select(block.transpose(), level, plan.level_count))
         for _ in while_(lambda: (length == 0) & (level < plan.level_count)):
             tried = read(Level, plan.levels, buffers, level)
             length.set(jit.select(block.bound_chains(tried), tried.length, 0))
@@ -121,30 +127,34 @@ class _Block:
         self.source, self.pitch, self.rows, self.to_signed = source, pitch, rows, to_signed
         self.groups = rows * plan.depth // GROUP
         self.most_outliers = self.groups * plan.allowance // ALLOWANCE_UNIT
-        self.centre, self.outliers = self._find_centre(), Var(0)
+        (self.centre, self.deviation), self.outliers = self._sample(), Var(0)
 
     def _signed_group(self, row: Value, k: Value) -> Value:
         return ((self.source + (row * self.pitch + k)).load(GROUP) ^ self.to_signed).view(I8)
 
-    def _find_centre(self) -> Value:
-        """From a sample. Any centre gives the same sums."""
-        total, squares = (Var(jit.constant(I32.x(GROUP), 0)) for _ in range(2))
+    def _sample(self) -> tuple[Value, Value]:
+        """The centre, and the mean deviation in 1/256. They affect only speed."""
+        samples, groups, count = jit.stack(I8, _SAMPLES * GROUP), self.plan.depth // GROUP, _SAMPLES * GROUP
         for index in loop(0, _SAMPLES):
-            group = (index * 0x9E37 & 0xFFFF) * (self.plan.depth // GROUP) >> 16  # Steps of the golden ratio.
-            codes = self._signed_group(index * self.rows // _SAMPLES, group * GROUP).to(I32)
-            total += codes
-            squares += codes * codes
-        count = _SAMPLES * GROUP
-        mean, mean_square = (jit.fold(x.get(), Value.__add__).to(I64) for x in (total, squares))
-        variance = (mean_square * count - mean * mean) // (count * count)
-        pulled = mean - (mean * jit.minimum(variance, 1 << _PULL_SHIFT) >> _PULL_SHIFT)
-        return ((pulled + count // 2) >> count.bit_length() - 1).to(I8)
+            group = (index * 0x9E37 & 0xFFFF) * groups >> 16  # Steps of the golden ratio.
+            (samples + index * GROUP).store(self._signed_group(index * self.rows >> _log2(_SAMPLES), group * GROUP))
+
+        def total(term: Callable[[Value], Value]) -> Value:
+            sums = Var(jit.constant(I16.x(2 * self.lanes), 0))
+            for index in loop(0, count, 2 * self.lanes):
+                sums += term((samples + index).load(2 * self.lanes).to(I16))
+            return jit.fold(sums.to(I32), Value.__add__).to(I64)
+
+        mean = total(lambda codes: codes)
+        deviation = total(lambda codes: abs(codes - (mean + count // 2 >> _log2(count)).to(I16)))
+        pull = jit.minimum(deviation * deviation >> 2 * _log2(count), 1 << _PULL_SHIFT)
+        return (mean - (mean * pull >> _PULL_SHIFT) + count // 2 >> _log2(count)).to(I8), deviation
 
     def _strips(self, is_open: Var) -> Iterator[tuple[Value, Value]]:
         """Yields each strip's first row and its offset among the codes."""
         top = Var(0)
         for _ in while_(lambda: is_open & (top < self.rows)):
-            yield top.get(), top // self.lanes * strip_bytes(self.lanes, self.plan.depth)
+            yield top.get(), top * row_bytes(self.lanes, self.plan.depth)
             top += self.lanes
 
     def _pace(self, allowance: Value) -> Callable[[Value], Value]:
@@ -239,6 +249,10 @@ class _Block:
         places = jit.stack(I32, lanes)
         places.store(best & 0xFF)
         return places
+
+
+def _log2(power: int) -> int:
+    return power.bit_length() - 1
 
 
 def _set_bits(mask: Value) -> Iterator[Value]:

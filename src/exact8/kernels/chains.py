@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import I8, I16, I32, I64, U8, U16, Pointer, Value, Var, loop, strips
+from exact8.jit import I8, I16, I32, I64, U8, U16, Pointer, Value, Var, loop, repeat, strips
 from exact8.numerics import Array, Shape, ceil_div
 from exact8.runtime import CACHE_LINE, Ref, read
 
@@ -23,6 +24,9 @@ from .centring import ALLOWANCE_UNIT, GROUP, OUTLIER_WORDS, SHORTEST_CHAIN, Cent
 
 LENGTHS = (128, 64, 32, SHORTEST_CHAIN)
 _TILE_HEIGHTS, _VECTORS = (4, 2, 1), 2
+# Groups to a turn of the inner loop. The last turn may pass the end of a panel, where the codes are zero.
+_STEPS = 2
+OVERRUN_BYTES = CACHE_LINE
 # A slice of a panel stays in the first-level cache. Every length divides it.
 _SLICE_DEPTH = 1536
 # Sums of squares saturate at 65535.
@@ -32,6 +36,9 @@ _MAX_LIMIT = 65534
 STEP_COST, _END_COST, _OUTLIER_COST = 0.65, 0.8, 2.2
 # For one group of one row: to centre it, and to take it out.
 _CENTRE_COST, _TAKE_OUT_COST = 0.7, 30
+# A level is not tried on codes whose mean deviation is this part of the most that their root mean square may be,
+# or so large that many pairs could saturate.
+_FULLEST, _MOST_DEVIATION = 0.66, 40
 
 
 class Chains(NamedTuple):
@@ -58,10 +65,11 @@ def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, riva
 
     total = allowance(rival_cost - centre_cost - max(costs.values()))
     allowances = [*(allowance(b - a) for a, b in itertools.pairwise(costs.values())), total]
-    levels = [
-        Level(length, allowed, Ref.to(_limits(isa, panels, shape, length)))
-        for length, allowed in zip(costs, allowances, strict=True)
-    ]
+    levels = []
+    for length, allowed in zip(costs, allowances, strict=True):
+        limits = _limits(isa, panels, shape, length)
+        deviation = min(_FULLEST * math.sqrt(np.median(limits) * 2 / min(length, depth)), _MOST_DEVIATION)
+        levels.append(Level(length, allowed, int(256 * deviation), Ref.to(limits)))
     return Chains(Ref.record(levels), len(levels), total, levels[0].length)
 
 
@@ -156,29 +164,29 @@ class MultiplyChains(IsaKernel):
         base: Pointer, sums: Pointer,
     ) -> None:  # fmt: skip
         isa, lanes, channels, width = self.isa, self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
-        # The next slice comes from far memory, so fetch it evenly over all the chains of this one.
+        # The next slice comes from far memory, so fetch it evenly over all the passes along this one.
         ahead, fetched = panel + end * channels, Var(0)
-        chains = (end - first + length - 1) // length
-        fetch_bytes = (end - first) * channels // (jit.maximum(rows // _TILE_HEIGHTS[0], 1) * chains) + 1
-        starts = scratch + (plan.starts_at + first // length * (GROUP * lanes))
+        fetch_bytes = jit.minimum(jit.constant(I64, _STEPS * GROUP * channels) // jit.maximum(rows >> 2, 1) + 1, CACHE_LINE)
+        row_bytes = centring.row_bytes(lanes, plan.depth)
+        all_codes, starts = scratch + plan.codes_at, scratch + (plan.starts_at + first // length * (GROUP * lanes))
         for top, height in strips(0, rows, _TILE_HEIGHTS):
-            strip, lane = (top >> lanes.bit_length() - 1) * centring.strip_bytes(lanes, plan.depth), top & lanes - 1
-            codes = (scratch + (plan.codes_at + strip)).view(I32) + lane
-            start, tile = Var(centring.strip_starts(strip) + lane * GROUP), (sums + top * width).opaque()
-            for chain in loop(first, end, length):
-                if height == _TILE_HEIGHTS[0]:  # With fewer rows, the hardware's own prefetch does better alone.
-                    for line in loop(0, fetch_bytes, CACHE_LINE):
-                        (ahead + (fetched + line)).prefetch()
-                    fetched += fetch_bytes
+            strip, lane = (top & -lanes) * row_bytes, (top & lanes - 1) * GROUP
+            codes, tile = (all_codes + (strip + lane)).opaque(), (sums + top * width).opaque()
+            start = Var(centring.strip_starts(strip) + lane)
+            for chain in repeat(first, end, length):
                 row_starts = [(starts + start).view(I32)[row].splat(lanes).view(I16) for row in range(height)]
                 totals = [[Var(value) for _ in range(_VECTORS)] for value in row_starts]
-                for k in loop(chain, jit.minimum(chain + length, end), GROUP):
-                    weights = (panel + k * channels).load(GROUP * channels).split(GROUP * lanes)
-                    for row, row_totals in enumerate(totals):
-                        group = (codes.view(U8) + k * lanes).view(I32)[row].splat(lanes).view(I8)
-                        for total, weight in zip(row_totals, weights, strict=True):
-                            total += isa.multiply_byte_pairs(weight, group)
-                so_far, ones = tile.unless(chain == 0, base), jit.constant(I16.x(2 * lanes), 1)
+                for steps in repeat(chain, jit.minimum(chain + length, end), _STEPS * GROUP):
+                    if height == _TILE_HEIGHTS[0]:  # With fewer rows, the hardware's own prefetch does better alone.
+                        (ahead + fetched).prefetch()
+                        fetched += fetch_bytes
+                    for k in (steps + step * GROUP for step in range(_STEPS)):
+                        weights = (panel + k * channels).load(GROUP * channels).split(GROUP * lanes)
+                        for row, row_totals in enumerate(totals):
+                            group = (codes + k * lanes).view(I32)[row].splat(lanes).view(I8)
+                            for total, weight in zip(row_totals, weights, strict=True):
+                                total += isa.multiply_byte_pairs(weight, group)
+                so_far, ones = tile.unless(chain == 0, base).opaque(), jit.constant(I16.x(2 * lanes), 1)
                 for row, row_totals in enumerate(totals):
                     for vector, total in enumerate(row_totals):
                         at = row * width + vector * lanes

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +12,7 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import I16, I32, I64, Pointer, Type, Value, Var, loop, strips
+from exact8.jit import I16, I32, I64, Pointer, Type, Value, Var, loop
 from exact8.numerics import Array, round_up
 from exact8.runtime import Ref, Step, aligned_empty
 
@@ -19,6 +22,8 @@ from .product import Integers, less_zero_point
 from .sliding import Sliding, sliding_step
 from .view import View
 from .window import Window
+
+_HELD_TAPS = 9
 
 
 def _interleaved_order(channels: int) -> list[int]:
@@ -71,7 +76,9 @@ class DepthwiseWeights:
     def step(
         self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
     ) -> Step:
-        kernel = Depthwise(isa, Type.of(images.dtype), self.width, gathered=self.sources is not None)
+        gathered, taps = self.sources is not None, math.prod(window.taps)
+        held = taps if taps <= _HELD_TAPS and not gathered else None
+        kernel = Depthwise(isa, Type.of(images.dtype), self.width, gathered, held)
         tables = Ref.to(self.packed), Ref() if self.sources is None else Ref.to(self.sources)
         return sliding_step(kernel, images, window, padding, self.sums.size, pixels, output, threads, *tables)
 
@@ -80,29 +87,39 @@ class DepthwiseWeights:
 class Depthwise(Sliding):
     width: int
     gathered: bool
+    taps: int | None
+    """Their number, if they are few enough to keep their addresses and a block's weights in registers."""
 
     @property
     def sums(self) -> Type:
         return I32
 
-    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer) -> None:
+    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer, pixels: Value) -> None:
         width, tap_count = self.width, (args.taps + 1) & -2
-        for first, count in strips(0, (args.channels + (width - 1)) // width, (1,) if self.gathered else (2, 1)):
-            blocks = [first + index for index in range(count)]
-            channels = [jit.minimum(block * width, jit.maximum(args.channels - width, 0)) for block in blocks]
-            totals = [[Var(jit.constant(I32.x(width // 2), 0)) for _ in range(2)] for _ in blocks]
-            for tap in loop(0, tap_count, 2):
-                pixels = [(taps + (tap + index)).load_pointer(self.element) for index in range(2)]
-                for block, channel, halves in zip(blocks, channels, totals, strict=True):
-                    weights = args.weights.view(I16) + (block * tap_count + tap) * width
-                    a, b = (self._load(pixel, channel, args.sources.view(I64) + block * width) for pixel in pixels)
-                    for half, pairs in enumerate(jit.interleave(a, b)):
-                        halves[half] += self.isa.multiply_pairs(pairs, (weights + half * width).load(width))
-            for channel, (low, high) in zip(channels, totals, strict=True):
-                (sums + channel).store(jit.shuffle(low, high, np.argsort(_interleaved_order(width)).tolist()))
+        addresses = [(taps + tap).load_pointer() for tap in range(self.taps or 0)]
+        for block in loop(0, (args.channels + (width - 1)) // width):
+            channel = jit.minimum(block * width, jit.maximum(args.channels - width, 0))
+            weights, sources = args.weights.view(I16) + block * tap_count * width, args.sources.view(I64) + block * width
+            held = [(weights + tap * width).load(2 * width) for tap in range(0, len(addresses), 2)]
+            for offset, out in self.along_run(args, sums + channel, pixels):
+                at = offset if self.gathered else (offset + channel).opaque()
+                if self.taps:
+                    codes = [self._load(address + at, sources) for address in addresses]
+                    pairs = zip(codes[::2], [*codes[1::2], codes[-1]], held, strict=False)
+                    low, high = (functools.reduce(operator.add, x) for x in zip(*map(self._multiply, *zip(*pairs))))
+                else:
+                    low, high = totals = [Var(jit.constant(I32.x(width // 2), 0)) for _ in range(2)]
+                    for tap in loop(0, tap_count, 2):
+                        a, b = (self._load((taps + (tap + index)).load_pointer() + at, sources) for index in range(2))
+                        for total, products in zip(totals, self._multiply(a, b, (weights + tap * width).load(2 * width))):
+                            total += products
+                out.store(jit.shuffle(low, high, np.argsort(_interleaved_order(width)).tolist()))
 
-    def _load(self, pixel: Pointer, channel: Value, sources: Pointer) -> Value:
-        width = self.width
+    def _multiply(self, a: Value, b: Value, weights: Value) -> list[Value]:
+        return list(map(self.isa.multiply_pairs, jit.interleave(a, b), weights.split(self.width)))
+
+    def _load(self, pixel: Pointer, sources: Pointer) -> Value:
+        codes = pixel.view(self.element)
         if self.gathered:
-            return jit.concatenate([pixel[sources[lane]] for lane in range(width)]).to(I16)
-        return (pixel + channel).load(width).to(I16)
+            return jit.concatenate([codes[sources[lane]] for lane in range(self.width)]).to(I16)
+        return codes.load(self.width).to(I16)

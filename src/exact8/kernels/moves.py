@@ -8,26 +8,39 @@ from exact8.isa import Isa
 from exact8.jit import Pointer, Value, loop, when
 
 
-def copy_bytes(isa: Isa, destination: Pointer, size: Value, source: Pointer, flip: bool = False) -> None:
-    """`flip` inverts each byte's top bit."""
+def copy_bytes(
+    isa: Isa, destination: Pointer, size: Value, source: Pointer, flip: bool = False, *,
+    rows: Value | int = 1, pitches: tuple[Value | int, Value | int] = (0, 0),
+) -> None:  # fmt: skip
+    """`flip` inverts each byte's top bit. The `pitches` of the rows are the destination's and the source's."""
 
-    def get(offset: Value, lanes: int) -> Value:
-        loaded = (source + offset).load(lanes)
-        return loaded ^ 0x80 if flip else loaded
+    def move(row: Value, offset: Value | int, lanes: int) -> None:
+        loaded = (source + (row * pitches[1] + offset)).load(lanes)
+        (destination + (row * pitches[0] + offset)).store(loaded ^ 0x80 if flip else loaded)
 
-    write_bytes(isa, destination, size, get)
+    _cover(4 * isa.lanes, size, rows, move)
 
 
-def write_bytes(isa: Isa, destination: Pointer, size: Value, get: Callable[[Value, int], Value]) -> None:
-    """Store `get(offset, lanes)` with the widest move that fits. The last one overlaps its neighbour."""
+def fill_bytes(
+    isa: Isa, destination: Pointer, size: Value, byte: Value, *, rows: Value | int = 1, pitch: Value | int = 0
+) -> None:
+    def move(row: Value, offset: Value | int, lanes: int) -> None:
+        (destination + (row * pitch + offset)).store(byte.splat(lanes))
 
-    def write(lanes: int) -> None:
+    _cover(4 * isa.lanes, size, rows, move)
+
+
+def _cover(widest: int, size: Value, rows: Value | int, move: Callable[[Value, Value | int, int], None]) -> None:
+    """With the widest move that fits. The last one overlaps its neighbour."""
+
+    def cover(lanes: int) -> None:
         with when(size >= lanes):
-            for offset in loop(0, size - lanes, lanes):
-                (destination + offset).store(get(offset, lanes))
-            (destination + (size - lanes)).store(get(size - lanes, lanes))
+            for row in loop(0, rows):
+                for offset in loop(0, size - lanes, lanes) if lanes == widest else [0] * (lanes > 1):
+                    move(row, offset, lanes)
+                move(row, size - lanes, lanes)
         if lanes > 1:
             with when(size < lanes):
-                write(lanes // 2 if lanes > 4 else 1)
+                cover(lanes // 2)
 
-    write(4 * isa.lanes)
+    cover(widest)

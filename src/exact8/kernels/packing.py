@@ -16,7 +16,7 @@ from exact8.runtime import Program, Ref, Step, read, weight_memory
 
 from . import corrections
 from .base import IsaKernel, task_size
-from .chains import Chains, plan_chains
+from .chains import OVERRUN_BYTES, Chains, plan_chains
 from .corrections import Corrections
 from .view import View
 
@@ -115,7 +115,7 @@ def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
     """None if the strategy would need too many corrections."""
     matrices, depth, columns = weights.shape
     padded_depth, panels = round_up(depth, dot.depth), ceil_div(columns, dot.channels)
-    packed = Ref.to(weight_memory(panel_bytes(dot, weights.shape)))
+    packed = Ref.to(weight_memory(panel_bytes(dot, weights.shape) + OVERRUN_BYTES))
     sums = np.zeros((2, matrices, panels * dot.channels * (dot.weights == I8)), np.int32)
     if weights.size:
         Program([pack_step(isa, dot, View.of(weights), packed, Ref.to(sums), 1)], 0, 1).run()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exact8 import jit
-from exact8.jit import F32, Pointer, Type, Var, loop, strips
+from exact8.jit import F32, Pointer, Type, Value, Var, loop, strips
 
 from .reduction import Reduction
 from .sliding import Sliding
@@ -20,13 +20,14 @@ class Pool(Sliding):
     def sums(self) -> Type:
         return self.reduction.accumulator(self.element)
 
-    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer) -> None:
-        for channel, lanes in strips(0, args.channels, self.widths):
-            total = Var(self.reduction.start(self.element, lanes))
-            for tap in loop(0, args.taps):
-                values = ((taps + tap).load_pointer(self.element) + channel).load(lanes)
-                total.set(self.reduction.combine(self.isa, total, values))
-            (sums + channel).store(total)
+    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer, pixels: Value) -> None:
+        for offset, out in self.along_run(args, sums, pixels):
+            for channel, lanes in strips(0, args.channels, self.widths):
+                total = Var(self.reduction.start(self.element, lanes))
+                for tap in loop(0, args.taps):
+                    values = (((taps + tap).load_pointer() + offset).view(self.element) + channel).load(lanes)
+                    total.set(self.reduction.combine(self.isa, total, values))
+                (out + channel).store(total)
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ class FloatDepthwise(Sliding):
     def sums(self) -> Type:
         return F32
 
-    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer) -> None:
-        for channel, lanes in strips(0, args.channels, self.widths):
-            total = Var(jit.constant(F32.x(lanes), 0))
-            for tap in loop(0, args.taps):
-                values = ((taps + tap).load_pointer(F32) + channel).load(lanes)
-                weights = (args.weights.view(F32) + (tap * args.channels + channel)).load(lanes)
-                total.set(self.isa.fma(values, weights, total))
-            (sums + channel).store(total)
+    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer, pixels: Value) -> None:
+        for offset, out in self.along_run(args, sums, pixels):
+            for channel, lanes in strips(0, args.channels, self.widths):
+                total = Var(jit.constant(F32.x(lanes), 0))
+                for tap in loop(0, args.taps):
+                    values = (((taps + tap).load_pointer() + offset).view(F32) + channel).load(lanes)
+                    weights = (args.weights.view(F32) + (tap * args.channels + channel)).load(lanes)
+                    total.set(self.isa.fma(values, weights, total))
+                (out + channel).store(total)

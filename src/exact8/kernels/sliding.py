@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
 from .base import IsaKernel, task_size
 from .elementwise import Evaluator, Tile, evaluate
 from .view import View
-from .window import Geometry, Position, Window, is_all_inside, is_inside, positions
+from .window import Geometry, Run, Window, is_all_inside, is_inside, runs
 
 _TILE_SUMS = 4096
 _FILL_LANES = 16
@@ -53,8 +54,14 @@ class Sliding(IsaKernel):
         """The type of the accumulators."""
 
     @abstractmethod
-    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer) -> None:
-        """Compute one pixel. `taps` holds each tap's address, and one spare if their number is odd."""
+    def combine_taps(self, args: Any, taps: Pointer, sums: Pointer, pixels: Value) -> None:
+        """Compute a run of pixels. `taps` holds each tap's address for the first, and a spare if they are odd."""
+
+    def along_run(self, args: Any, sums: Pointer, pixels: Value) -> Iterator[tuple[Value, Pointer]]:
+        """Loops over a run, with each pixel's distance in bytes from the first one's taps, and its sums."""
+        step = args.geometry.x.stride * args.geometry.x.stride_bytes
+        for pixel in loop(0, pixels):
+            yield pixel * step, sums + pixel * args.pitch
 
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
@@ -67,27 +74,27 @@ class Sliding(IsaKernel):
         end = jit.minimum(args.end_pixel, start + args.task_pixels)
         for first in loop(start, end, args.tile_pixels):
             pixels = jit.minimum(args.tile_pixels, end - first)
-            for position in positions(args.geometry, args.images, first, pixels):
-                _point_at_taps(args.geometry, position, args.tap_offsets.view(I64), args.taps, padding_pixel, taps)
-                self.combine_taps(args, taps, sums + position.pixel * args.pitch)
+            for run in runs(args.geometry, args.images, first, pixels, in_padded_lines=False):
+                _point_at_taps(args.geometry, run, args.tap_offsets.view(I64), args.taps, padding_pixel, taps)
+                self.combine_taps(args, taps, sums + run.pixel * args.pitch, run.length)
             evaluate(args.output, buffers, Tile(first, pixels, 0, args.channels), sums, args.pitch, sums)
 
 
 def _point_at_taps(
-    geometry: Any, position: Position, offsets: Pointer, count: Value, padding: Pointer, taps: Pointer
+    geometry: Any, run: Run, offsets: Pointer, count: Value, padding: Pointer, taps: Pointer
 ) -> None:
-    is_whole = is_all_inside(geometry.y, position.top) & is_all_inside(geometry.x, position.left)
+    is_whole = is_all_inside(geometry.y, run.top) & is_all_inside(geometry.x, run.left)
     with when(is_whole):
         for tap in loop(0, count, 2):
             for index in range(2):
-                (taps + (tap + index)).store_pointer(position.corner + offsets[tap + index])
+                (taps + (tap + index)).store_pointer(run.corner + offsets[tap + index])
     with when(~is_whole):
         (taps + count).store_pointer(padding)
         for y in loop(0, geometry.y.taps):
             for x in loop(0, geometry.x.taps):
-                inside = is_inside(geometry.y, position.top, y) & is_inside(geometry.x, position.left, x)
+                inside = is_inside(geometry.y, run.top, y) & is_inside(geometry.x, run.left, x)
                 tap = y * geometry.x.taps + x
-                (taps + tap).store_pointer(padding.unless(inside, position.corner + offsets[tap]))
+                (taps + tap).store_pointer(padding.unless(inside, run.corner + offsets[tap]))
 
 
 def _tap_offsets(geometry: Geometry) -> Array:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from exact8.jit import U64, Pointer, Value, Var, loop, when
+from exact8 import jit
+from exact8.jit import U64, Pointer, Value, Var, loop, when, while_
 from exact8.numerics import ceil_div
 from exact8.runtime import Ref, read
 
 from .base import IsaKernel
-from .moves import copy_bytes, write_bytes
+from .moves import copy_bytes, fill_bytes
 from .view import View
 
 Pair: TypeAlias = tuple[int, int]
@@ -67,25 +68,35 @@ class Window:
         return Geometry(images.strides[0], y, x)
 
 
-class Position(NamedTuple):
-    """Where the window is for one output pixel. Its corner may lie in the padding."""
+class Run(NamedTuple):
+    """Neighbours in a line of the output, and where the window is for the first. Its corner may lie in the padding."""
 
     pixel: Value
+    length: Value
     corner: Pointer
     top: Value
     left: Value
 
 
-def positions(geometry: Any, images: Pointer, first: Value, count: Value) -> Iterator[Position]:
-    """In a kernel, loop over `count` output pixels in row-major order. `pixel` counts from 0."""
+def runs(geometry: Any, images: Pointer, first: Value, count: Value, *, in_padded_lines: bool) -> Iterator[Run]:
+    """In a kernel, loop over `count` output pixels in row-major order. `pixel` counts from 0.
+
+    A pixel whose window reaches the padding at either side comes alone. So does one whose window reaches it
+    above or below, unless runs are wanted `in_padded_lines`.
+    """
     y_axis, x_axis = geometry.y, geometry.x
-    line = first // x_axis.out_size
+    line, span = first // x_axis.out_size, (x_axis.taps - 1) * x_axis.dilation + 1
+    inside_end = jit.minimum((x_axis.size + x_axis.padding - span) // x_axis.stride + 1, x_axis.out_size)
     image, y, x = Var(line // y_axis.out_size), Var(line % y_axis.out_size), Var(first % x_axis.out_size)
-    for pixel in loop(0, count):
+    done = Var(0)
+    for _ in while_(lambda: done < count):
         top, left = y * y_axis.stride - y_axis.padding, x * x_axis.stride - x_axis.padding
         offset = image * geometry.image_bytes + top * y_axis.stride_bytes + left * x_axis.stride_bytes
-        yield Position(pixel, images + offset, top, left)
-        x += 1
+        is_run = is_all_inside(x_axis, left) & (in_padded_lines or is_all_inside(y_axis, top))
+        length = jit.select(is_run, jit.minimum(inside_end - x, count - done), 1)
+        yield Run(done.get(), length, images + offset, top, left)
+        done += length
+        x += length
         with when(x == x_axis.out_size):
             x.set(0)
             y += 1
@@ -132,20 +143,16 @@ class CopyPatches(IsaKernel):
         y_axis, x_axis, size = patches.geometry.y, patches.geometry.x, patches.tap_bytes
         padding = patches.padding.load() ^ (0x80 if self.flip else 0)
         taps_adjoin, line_bytes = (tap_bytes(x_axis) == size) | (x_axis.taps == 1), x_axis.taps * size
-        for position in positions(patches.geometry, images, first, count):
-            in_one_piece = taps_adjoin & is_all_inside(x_axis, position.left)
+        pitches = pitch, x_axis.stride * x_axis.stride_bytes
+        for run in runs(patches.geometry, images, first, count, in_padded_lines=True):
+            in_one_piece = taps_adjoin & is_all_inside(x_axis, run.left)
+            pieces, piece_bytes = jit.select(in_one_piece, 1, x_axis.taps), jit.select(in_one_piece, line_bytes, size)
             for y_tap in loop(0, y_axis.taps):
-                source = position.corner + y_tap * tap_bytes(y_axis)
-                line = rows + (position.pixel * pitch + y_tap * line_bytes)
-                has_line = is_inside(y_axis, position.top, y_tap)
-                with when(has_line & in_one_piece):
-                    copy_bytes(self.isa, line, line_bytes, source, self.flip)
-                with when(~(has_line & in_one_piece)):
-                    for x_tap in loop(0, x_axis.taps):
-                        has_pixel = has_line & is_inside(x_axis, position.left, x_tap)
-                        with when(has_pixel):
-                            copy_bytes(
-                                self.isa, line + x_tap * size, size, source + x_tap * tap_bytes(x_axis), self.flip
-                            )
-                        with when(~has_pixel):
-                            write_bytes(self.isa, line + x_tap * size, size, lambda _, lanes: padding.splat(lanes))
+                for x_tap in loop(0, pieces):
+                    source = run.corner + (y_tap * tap_bytes(y_axis) + x_tap * tap_bytes(x_axis))
+                    piece = rows + (run.pixel * pitch + y_tap * line_bytes + x_tap * size)
+                    has_pixels = is_inside(y_axis, run.top, y_tap) & is_inside(x_axis, run.left, x_tap)
+                    with when(has_pixels):
+                        copy_bytes(self.isa, piece, piece_bytes, source, self.flip, rows=run.length, pitches=pitches)
+                    with when(~has_pixels):
+                        fill_bytes(self.isa, piece, piece_bytes, padding, rows=run.length, pitch=pitch)

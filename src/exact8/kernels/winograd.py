@@ -24,7 +24,7 @@ from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read, weight_m
 from .base import IsaKernel, task_size
 from .elementwise import Evaluator, Tile, evaluate
 from .formula import Term
-from .moves import write_bytes
+from .moves import fill_bytes
 from .product import Integers, less_zero_point
 from .tiles import multiply_panel
 from .view import View
@@ -185,8 +185,7 @@ class Winograd(IsaKernel):
 
         with when(scratch.view(I64).load() != block):
             scratch.view(I64).store(block)
-            padding = args.padding.load()
-            write_bytes(self.isa, scratch + args.padding_at, args.inputs, lambda _, lanes: padding.splat(lanes))
+            fill_bytes(self.isa, scratch + args.padding_at, args.inputs, args.padding.load())
             for tile in loop(0, tiles):
                 self._transform_patch(args, first + tile, scratch, patches + tile * args.pitch, patch_stride)
 
