@@ -1,4 +1,4 @@
-"""Winograd's convolution gives the direct sums, up to the edges of its two bounds, and is not used past them."""
+"""Winograd's convolution gives the direct sums, up to the edge of its bound, and is not used past it."""
 
 import numpy as np
 import pytest
@@ -54,13 +54,20 @@ def test_edge_of_the_bound_on_the_sum(wherever_exact, sign, total, is_safe):
     check(np.full((1, 7, 7, 128), 255, np.uint8), weights.astype(np.int8), expected=is_safe)
 
 
-@pytest.mark.parametrize(("weight", "fits"), [(227, True), (228, False)])
-def test_edge_of_the_bound_on_a_transformed_weight(wherever_exact, weight, fits):
-    check(np.full((1, 6, 6, 16), 255, np.uint8), np.full((3, 3, 16, 2), weight, np.uint8), expected=fits)
+@pytest.mark.parametrize(("weight", "zero_point"), [(255, 0), (0, 255)])
+def test_the_largest_transformed_weight(wherever_exact, weight, zero_point):
+    weights = np.full((3, 3, 16, 2), weight, np.uint8)
+    check(np.full((1, 6, 6, 16), 255, np.uint8), weights, weight_quant=Quantization(1, zero_point))
+
+
+@pytest.mark.parametrize("channels", [63, 64, 65, 79, 130])
+def test_channels_around_a_slice(wherever_exact, channels):
+    rng = np.random.default_rng(channels)
+    check(random_codes(rng, (1, 35, 34, channels), "u1"), random_codes(rng, (3, 3, channels, 17), "i1"), padding=1)
 
 
 @pytest.mark.parametrize("name", WITH_WINOGRAD)
-def test_it_is_chosen_for_many_pixels_and_few_weights(name, monkeypatch):
+def test_it_is_chosen_for_many_pixels(name, monkeypatch):
     monkeypatch.setenv("EXACT8_ISA", name)
 
     def is_used(side, channels, **options):
@@ -68,4 +75,5 @@ def test_it_is_chosen_for_many_pixels_and_few_weights(name, monkeypatch):
         return "Winograd" in repr(exact8.Conv2D(padding=1, **options).configure(x, weights))
 
     assert is_used(56, 64)
+    assert is_used(14, 256)
     assert not any([is_used(7, 512), is_used(56, 3), is_used(56, 64, strides=2), is_used(56, 64, dilations=2)])

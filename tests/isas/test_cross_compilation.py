@@ -19,7 +19,19 @@ from exact8.isa import REGISTRY
 from exact8.isa.proof import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
 from exact8.jit.objects import undefined_symbols
-from exact8.kernels import corrections, depthwise, dynamic, elementwise, gather, packing, pooling, rows, symmetric
+from exact8.kernels import (
+    centring,
+    chains,
+    corrections,
+    depthwise,
+    dynamic,
+    elementwise,
+    gather,
+    packing,
+    pooling,
+    rows,
+    symmetric,
+)
 from exact8.kernels.formula import Term, linearize
 from exact8.kernels.gemm import Gemm
 from exact8.kernels.reduction import Reduce, Reduction
@@ -66,12 +78,15 @@ def every_kind(isa):
     architecture = isa.target.architecture
     for dot in (*isa.dots, isa.float_dot):
         yield from (Gemm(isa, dot, corrected=dot.sums_in_int16), roofline._Multiply(isa, dot))
-        yield packing.Pack(isa, dot.weights, dot.group, dot.channels, flip=dot.weights == I8)
+        yield packing.Pack(isa, dot.weights, dot.group, dot.channels, dot.weights == I8, dot.backs_long_chains)
         if dot.sums_in_int16:
             yield corrections.Trim(isa, dot)
     if isa.word_dot:
         yield from (Winograd(isa, isa.word_dot, codes) for codes in (U8, I8))
-    yield from (depthwise.Depthwise(isa, U8, 2 * isa.lanes, False), depthwise.Depthwise(isa, I8, 2 * isa.lanes, True))
+    if isa.dots[0].backs_long_chains:
+        yield from (centring.Centre(isa), chains.LargestSquares(isa), chains.MultiplyChains(isa))
+    yield depthwise.Depthwise(isa, U8, 2 * isa.lanes, gathered=False, taps=9)
+    yield depthwise.Depthwise(isa, I8, 2 * isa.lanes, gathered=True, taps=None)
     yield from (
         pooling.FloatDepthwise(isa, F32),
         pooling.Pool(isa, U8, Reduction.MAX),

@@ -59,7 +59,7 @@ class _Multiply(IsaKernel):
         dot, rows = self.dot, jit.constant(jit.I64, self.dot.rows)
         for _ in loop(0, _REPEATS):
             panel, out = zeros.view(dot.weights), sums.view(dot.sums)
-            multiply_panel(dot, zeros, depth, rows, panel, depth, out, dot.channels, jit.constant(BOOL, 0))
+            multiply_panel(dot, zeros, depth, rows, panel, depth, out, dot.channels, jit.constant(BOOL, 0), None)
 
 
 @dataclass(frozen=True)

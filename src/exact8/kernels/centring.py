@@ -188,7 +188,9 @@ class _Block:
                 left = jit.minimum(depth - k, width)
                 has_code = jit.constant(I8.x(width), range(width)) < left.to(I8)
                 has_group = jit.constant(I32.x(lanes), range(0, width, GROUP)) < left.to(I32)
-                signed = [((row + k).view(I32).load_where(has_group).view(U8) ^ self.to_signed).view(I8) for row in rows]
+                signed = [
+                    ((row + k).view(I32).load_where(has_group).view(U8) ^ self.to_signed).view(I8) for row in rows
+                ]
                 centred = [jit.select(has_code, jit.subtract_saturating(x, self.centre), 0) for x in signed]
                 largest = functools.reduce(jit.maximum, map(self._magnitudes, centred))
                 square = strip + k * lanes

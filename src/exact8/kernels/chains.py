@@ -27,13 +27,12 @@ _TILE_HEIGHTS, _VECTORS = (4, 2, 1), 2
 # Groups to a turn of the inner loop. The last turn may pass the end of a panel, where the codes are zero.
 _STEPS = 2
 OVERRUN_BYTES = CACHE_LINE
-# A slice of a panel stays in the first-level cache. Every length divides it.
-_SLICE_DEPTH = 1536
 # Sums of squares saturate at 65535.
 _MAX_LIMIT = 65534
 
 # In the unit of `Dot.cost`. For 32 products: a step, the end of a chain, and an outlier.
 STEP_COST, _END_COST, _OUTLIER_COST = 0.65, 0.8, 2.2
+TYPICAL_COST = 0.75
 # For one group of one row: to centre it, and to take it out.
 _CENTRE_COST, _TAKE_OUT_COST = 0.7, 30
 # A level is not tried on codes whose mean deviation is this part of the most that their root mean square may be,
@@ -154,29 +153,28 @@ class MultiplyChains(IsaKernel):
             for row in range(_TILE_HEIGHTS[0]):
                 (base + row * width).store(added)
             panel, sums = block + channel * args.padded_depth, out.view(I32) + channel
-            for first in loop(0, args.plan.depth, _SLICE_DEPTH):
-                end = jit.minimum(first + _SLICE_DEPTH, args.plan.depth)
-                self._multiply_slice(args.plan, scratch, centred.length, rows, panel, first, end, base, sums)
+            self._multiply_panel(args.plan, scratch, centred.length, rows, panel, base, sums)
             self._add_outliers((scratch + args.plan.outliers_at).view(I32), centred.outliers, panel, sums)
 
-    def _multiply_slice(
-        self, plan: Any, scratch: Pointer, length: Value, rows: Value, panel: Pointer, first: Value, end: Value,
-        base: Pointer, sums: Pointer,
-    ) -> None:  # fmt: skip
+    def _multiply_panel(
+        self, plan: Any, scratch: Pointer, length: Value, rows: Value, panel: Pointer, base: Pointer, sums: Pointer
+    ) -> None:
         isa, lanes, channels, width = self.isa, self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
-        # The next slice comes from far memory, so fetch it evenly over all the passes along this one.
-        ahead, fetched = panel + end * channels, Var(0)
-        fetch_bytes = jit.minimum(jit.constant(I64, _STEPS * GROUP * channels) // jit.maximum(rows >> 2, 1) + 1, CACHE_LINE)
+        # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
+        ahead, fetched = panel + plan.depth * channels, Var(0)
+        fetch_bytes = jit.minimum(
+            jit.constant(I64, _STEPS * GROUP * channels) // jit.maximum(rows >> 2, 1) + 1, CACHE_LINE
+        )
         row_bytes = centring.row_bytes(lanes, plan.depth)
-        all_codes, starts = scratch + plan.codes_at, scratch + (plan.starts_at + first // length * (GROUP * lanes))
+        all_codes, starts = scratch + plan.codes_at, scratch + plan.starts_at
         for top, height in strips(0, rows, _TILE_HEIGHTS):
             strip, lane = (top & -lanes) * row_bytes, (top & lanes - 1) * GROUP
             codes, tile = (all_codes + (strip + lane)).opaque(), (sums + top * width).opaque()
             start = Var(centring.strip_starts(strip) + lane)
-            for chain in repeat(first, end, length):
+            for chain in repeat(0, plan.depth, length):
                 row_starts = [(starts + start).view(I32)[row].splat(lanes).view(I16) for row in range(height)]
                 totals = [[Var(value) for _ in range(_VECTORS)] for value in row_starts]
-                for steps in repeat(chain, jit.minimum(chain + length, end), _STEPS * GROUP):
+                for steps in repeat(chain, jit.minimum(chain + length, plan.depth), _STEPS * GROUP):
                     if height == _TILE_HEIGHTS[0]:  # With fewer rows, the hardware's own prefetch does better alone.
                         (ahead + fetched).prefetch()
                         fetched += fetch_bytes

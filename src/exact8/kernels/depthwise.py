@@ -99,7 +99,10 @@ class Depthwise(Sliding):
         addresses = [(taps + tap).load_pointer() for tap in range(self.taps or 0)]
         for block in loop(0, (args.channels + (width - 1)) // width):
             channel = jit.minimum(block * width, jit.maximum(args.channels - width, 0))
-            weights, sources = args.weights.view(I16) + block * tap_count * width, args.sources.view(I64) + block * width
+            weights, sources = (
+                args.weights.view(I16) + block * tap_count * width,
+                args.sources.view(I64) + block * width,
+            )
             held = [(weights + tap * width).load(2 * width) for tap in range(0, len(addresses), 2)]
             for offset, out in self.along_run(args, sums + channel, pixels):
                 at = offset if self.gathered else (offset + channel).opaque()
@@ -111,7 +114,9 @@ class Depthwise(Sliding):
                     low, high = totals = [Var(jit.constant(I32.x(width // 2), 0)) for _ in range(2)]
                     for tap in loop(0, tap_count, 2):
                         a, b = (self._load((taps + (tap + index)).load_pointer() + at, sources) for index in range(2))
-                        for total, products in zip(totals, self._multiply(a, b, (weights + tap * width).load(2 * width))):
+                        for total, products in zip(
+                            totals, self._multiply(a, b, (weights + tap * width).load(2 * width))
+                        ):
                             total += products
                 out.store(jit.shuffle(low, high, np.argsort(_interleaved_order(width)).tolist()))
 

@@ -228,7 +228,7 @@ class Gemm(IsaKernel):
         self, args: Any, codes: Pointer, rows: Value, block: Pointer, columns: Value, table: Pointer, scratch: Pointer
     ) -> None:
         dot, width, depth = self.dot, block_channels(self.dot), args.padded_depth
-        sums, next_block = (scratch + args.scratch.sums).view(dot.sums), block + width * depth
+        sums, packed = (scratch + args.scratch.sums).view(dot.sums), block
         if dot.sums_in_int16:
             trimmed = (scratch + args.scratch.trimmed).view(dot.weights)
             corrections.copy_signed(dot, block, columns, depth, trimmed)
@@ -242,9 +242,10 @@ class Gemm(IsaKernel):
         for channel in loop(0, columns, dot.channels):
             for k in loop(0, jit.maximum(depth, 1), args.slice_depth):
                 offset, length = channel * depth + k * dot.channels, jit.minimum(args.slice_depth, depth - k)
+                ahead = packed + (offset + (width * depth if dot.sums_in_int16 else length * dot.channels))
                 multiply_panel(
                     dot, codes + k * dot.activations.size, args.pitch, rows, block + offset, length, sums + channel,
-                    width, (k > 0) | self.corrected, next_block + offset if dot.sums_in_int16 else None,
+                    width, (k > 0) | self.corrected, ahead,
                 )  # fmt: skip
 
     def _sum_rows(self, codes: Pointer, pitch: Value, rows: Value, depth: Value, out: Pointer) -> None:
@@ -288,7 +289,9 @@ def gemm_step(
         pitch = round_up(row_bytes, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
 
     rows = int((planes[:, 3] - planes[:, 2]).max())
-    block_rows = _block_rows(rows, row_bytes * (2 if corrected else 1), len(planes), weights, threads)
+    block_rows = _block_rows(
+        rows, row_bytes * (2 if corrected and not weights.chains else 1), len(planes), weights, threads
+    )
     row_blocks, blocks = ceil_div(rows, block_rows), ceil_div(weights.columns, width)
     block_cycles = block_rows * (row_bytes + 16) * width / 32
     task_blocks = min(blocks, task_size(len(planes) * row_blocks * blocks, block_cycles, threads))

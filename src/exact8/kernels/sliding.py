@@ -80,9 +80,7 @@ class Sliding(IsaKernel):
             evaluate(args.output, buffers, Tile(first, pixels, 0, args.channels), sums, args.pitch, sums)
 
 
-def _point_at_taps(
-    geometry: Any, run: Run, offsets: Pointer, count: Value, padding: Pointer, taps: Pointer
-) -> None:
+def _point_at_taps(geometry: Any, run: Run, offsets: Pointer, count: Value, padding: Pointer, taps: Pointer) -> None:
     is_whole = is_all_inside(geometry.y, run.top) & is_all_inside(geometry.x, run.left)
     with when(is_whole):
         for tap in loop(0, count, 2):

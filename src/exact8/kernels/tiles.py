@@ -10,16 +10,15 @@ from exact8.jit import I64, U8, Pointer, Value, Var, loop, strips, when
 
 
 def multiply_panel(
-    dot: Dot, codes: Pointer, pitch: Value, rows: Value, panel: Pointer, depth: Value, sums: Pointer, width: int,
-    adds: Value, ahead: Pointer | None = None,
+    dot: Dot, codes: Pointer, pitch: Value | int, rows: Value, panel: Pointer, depth: Value, sums: Pointer, width: int,
+    adds: Value, ahead: Pointer | None,
 ) -> None:  # fmt: skip
     """Set `sums` [rows][width] to the rows at `codes` times a panel, or if `adds`, add the product to them.
 
-    `ahead` is what will be read next, if not what follows the panel.
+    The next panel, `ahead`, comes from far memory, so it is fetched evenly over all the passes along this one.
     """
-    # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
     next_fetch = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
-    next_fetch.store_pointer(ahead or panel + depth * dot.channels)
+    next_fetch.store_pointer(ahead or panel)
     passes = jit.maximum(rows // dot.rows, 1)
     fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
 
@@ -38,7 +37,7 @@ def multiply_panel(
                 accumulator.set(dot.stack([at.load(dot.lanes) for at in out]))
 
         for k in loop(0, depth, dot.depth):
-            if height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
+            if ahead and height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
                 line = next_fetch.load_pointer(U8)
                 line.prefetch()
                 next_fetch.store_pointer(line + fetch_bytes)

@@ -17,11 +17,12 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import BOOL, I16, I32, I64, Pointer, Type, Value, Var, loop, when, while_
+from exact8.jit import I16, I32, I64, U8, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read, weight_memory
 
 from .base import IsaKernel, task_size
+from .chains import TYPICAL_COST
 from .elementwise import Evaluator, Tile, evaluate
 from .formula import Term
 from .moves import fill_bytes
@@ -32,17 +33,21 @@ from .window import Geometry, Window, is_inside
 
 _SIDE, _PATCH = 4, 6
 _POINTS = _PATCH * _PATCH
-# 24 times the usual matrix, but 6 times in the last row, so that it stays in int16. `_results` restores the 4.
-_FILTER_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]], np.int32)
 _INVERSE_OF_9, _SHIFT = pow(9, -1, 1 << 32), 6
 _MAX_SUM = (1 << 31 - _SHIFT) - 1
 
-# The transformed weights take 8 times the memory. Past this size, that needs this many tiles to read them for.
-_SMALL_BYTES, _MANY_TILES = 3 << 19, 48
-# The transformed patches of a block stay in the second-level cache.
-_BLOCK_BYTES, _MAX_BLOCK_TILES = 192 << 10, 24
-# In the unit of `Dot.cost`: the transforms for each channel of a tile, and to read 32 bytes of weights.
-_TRANSFORM_COST, _READ_COST = 8, 2.5
+# Transformed filters take 8 times the memory, so they exist only for this many input channels at a time.
+_SLICE = 64
+# Each block of tiles transforms the filters again, and its own transformed patches stay in cache.
+_BLOCK_BYTES, _MIN_BLOCK_TILES, _MAX_BLOCK_TILES = 768 << 10, 24, 66
+# In the unit of `Dot.cost`: the transforms for each channel of a tile, and for 32 bytes of transformed filters.
+_TILE_COST, _FILTER_COST = 8, 2.5
+
+
+def _filter(g: Sequence[Value]) -> list[Value]:
+    """The usual rows, times 4, -6, -6, 24, 24 and 1. No result exceeds 7 times the largest input."""
+    ends, weighted = g[0] + g[2], g[0] + (g[2] << 2)
+    return [g[0], ends + g[1], ends - g[1], weighted + (g[1] << 1), weighted - (g[1] << 1), g[2]]
 
 
 def _patch(d: Sequence[Value]) -> list[Value]:
@@ -53,8 +58,9 @@ def _patch(d: Sequence[Value]) -> list[Value]:
 
 
 def _results(m: Sequence[Value]) -> list[Value]:
-    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [m[0] + a + c, b + (d << 1), a + (c << 2), b + (d << 3) + (m[5] << 2)]
+    """Brings the factors in `_filter` up to 24 each."""
+    a, b, c, d = (m[1] + m[2]) << 2, (m[1] - m[2]) << 2, m[3] + m[4], m[3] - m[4]
+    return [m[0] * 6 - a + c, (d << 1) - b, (c << 2) - a, ((d + m[5] * 3) << 3) - b]
 
 
 def _tile_count(pixels: Shape) -> int:
@@ -66,9 +72,13 @@ def pays(isa: Isa, weights: Shape, window: Window, pixels: Shape) -> bool:
     if not dot or (window.taps, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)) or inputs < 2 * isa.lanes:
         return False
     tiles, weight_bytes = _tile_count(pixels), _POINTS * inputs * round_up(outputs, dot.channels) * I16.size
-    ours = weight_bytes / 32 * max(tiles * dot.cost / 2, _READ_COST) + tiles * (inputs + outputs) * _TRANSFORM_COST
-    direct = math.prod(pixels) * math.prod(weights) / 32 * min(each.cost for each in isa.dots)
-    return ours < direct and (weight_bytes <= _SMALL_BYTES or tiles >= _MANY_TILES)
+    filters = ceil_div(tiles, _MIN_BLOCK_TILES) * _FILTER_COST
+    ours = weight_bytes / 32 * (tiles * dot.cost / 2 + filters) + tiles * (inputs + outputs) * _TILE_COST
+    return ours < math.prod(pixels) * math.prod(weights) / 32 * TYPICAL_COST
+
+
+def _filter_stride(dot: Dot) -> int:
+    return _SLICE * dot.channels + CACHE_LINE // I16.size
 
 
 class _Arguments(NamedTuple):
@@ -79,6 +89,7 @@ class _Arguments(NamedTuple):
     depth: int
     outputs: int
     weights: Ref
+    zero_points: Ref
     tiles_down: int
     tiles_across: int
     first_tile: int
@@ -88,9 +99,9 @@ class _Arguments(NamedTuple):
     block_tiles: int
     task_columns: int
     column_tasks: int
-    pitch: int
     padding_at: int
     patches_at: int
+    filters_at: int
     products_at: int
     sums_at: int
     output: Evaluator
@@ -100,29 +111,34 @@ class _Arguments(NamedTuple):
 class WinogradWeights:
     dot: Dot
     packed: Array
-    """int16 [panel][point][input channel / 2][channel][2], less the zero point."""
+    """uint8 [panel][input channel / 2][tap][channel][2].
+
+    The input channels that do not fill a vector are the first ones, and come last, so no load passes a pixel.
+    """
+    zero_points: Array
+    """int16 [panel][channel][2]."""
     sums: Array
 
     @staticmethod
     def pack(isa: Isa, weights: Array, zero_point: Array, input_dtype: DType) -> WinogradWeights | None:
-        """None if some input could take a sum past the bound, or a transformed weight leaves int16."""
+        """None if some input could take a sum past the bound."""
         dot, (*_, inputs, outputs) = isa.word_dot, weights.shape
         assert dot
-        taps = (weights.astype(np.int32) - zero_point.astype(np.int32)).reshape(9, inputs, outputs)
-        positive, negative = (np.maximum(sign * taps, 0).sum((0, 1), np.int64) for sign in (1, -1))
-        low, high = Type.of(input_dtype).limits
+        depth, columns = round_up(inputs, dot.depth), round_up(outputs, dot.channels)
+        taps = np.zeros((9, depth, columns), np.int16)
+        rotated = np.roll(weights.reshape(9, inputs, outputs), -(inputs % (2 * isa.lanes)), 1)
+        np.subtract(rotated, zero_point.astype(np.int16), taps[:, :inputs, :outputs], dtype=np.int16)
+        sums, positive = (part.sum((0, 1), np.int64)[:outputs] for part in (taps, np.maximum(taps, 0)))
+        negative, (low, high) = positive - sums, Type.of(input_dtype).limits
         if max((positive * high - negative * low).max(), (negative * high - positive * low).max()) > _MAX_SUM:
             return None
-        depth, columns = round_up(inputs, dot.group), round_up(outputs, dot.channels)
-        packed = weight_memory(_POINTS * depth * columns * I16.size).view(np.int16)
-        packed = packed.reshape(-1, _POINTS, depth // 2, dot.channels, 2)
-        padded = np.pad(taps, ((0, 0), (0, depth - inputs), (0, columns - outputs)))
-        for point, factors in enumerate(np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)):
-            values = sum(int(factor) * tap for factor, tap in zip(factors, padded, strict=True) if factor)
-            if np.abs(values).max() > I16.limits[1]:
-                return None
-            packed[:, point] = np.reshape(values, (depth // 2, 2, -1, dot.channels)).transpose(2, 0, 3, 1)
-        return WinogradWeights(dot, packed, positive - negative)
+        zero_points = np.zeros(columns, np.int16)
+        zero_points[:outputs] = zero_point - Type.of(weights.dtype).limits[0]
+        taps += zero_points
+        packed = weight_memory(taps.size).reshape(-1, depth // 2, 9, dot.channels, 2)
+        for odd in range(2):
+            packed[..., odd] = taps[:, odd::2].reshape(9, depth // 2, -1, dot.channels).transpose(2, 1, 0, 3)
+        return WinogradWeights(dot, packed, zero_points.repeat(2), sums)
 
     def __str__(self) -> str:
         return "Winograd in int16"
@@ -143,11 +159,12 @@ class WinogradWeights:
         first, last = (divmod(pixel // line, height) for pixel in (pixels[0], pixels[-1]))
         tiles = range((first[0] * down + first[1] // _SIDE) * across, (last[0] * down + last[1] // _SIDE + 1) * across)
 
-        depth = round_up(inputs, self.dot.group)
-        pitch = round_up(depth * I16.size, CACHE_LINE // 2)
-        most = min(_MAX_BLOCK_TILES, max(2 * self.dot.rows, _BLOCK_BYTES // (_POINTS * pitch)))
+        depth = round_up(inputs, self.dot.depth)
+        tile_bytes = _POINTS * round_up(depth, _SLICE) * I16.size
+        most = min(_MAX_BLOCK_TILES, max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes))
         blocks = ceil_div(len(tiles), most)
-        blocks = round_up(blocks, threads) if blocks > 1 else 1
+        if len(tiles) * _TILE_COST > len(self.sums) * _FILTER_COST * 2:  # Threads repeat the cheaper transform.
+            blocks = round_up(blocks, threads)
         block_tiles = min(len(tiles), round_up(ceil_div(len(tiles), blocks), 2))
         blocks, panels = ceil_div(len(tiles), block_tiles), len(self.packed)
         task_panels = min(panels, task_size(blocks * panels, _POINTS * block_tiles * depth * width / 25, threads))
@@ -155,15 +172,16 @@ class WinogradWeights:
 
         padding_at = SCRATCH_HEADER + round_up(_POINTS * I64.size, CACHE_LINE)
         patches_at = padding_at + round_up(inputs, CACHE_LINE)
-        products_at = patches_at + round_up(_POINTS * (block_tiles * pitch | CACHE_LINE), CACHE_LINE)
+        filters_at = patches_at + (block_tiles + 1) * tile_bytes
+        products_at = filters_at + _POINTS * _filter_stride(self.dot) * I16.size
         sums_at = products_at + _POINTS * (block_tiles | 1) * width * I32.size
         arguments = _Arguments(
-            images.ref, geometry, padding, inputs, depth, len(self.sums), Ref.to(self.packed), down, across,
+            images.ref, geometry, padding, inputs, depth, len(self.sums), Ref.to(self.packed), Ref.to(self.zero_points), down, across,
             tiles.start, tiles.stop, pixels.start, pixels.stop, block_tiles, ceil_div(panels, column_tasks) * width,
-            column_tasks, pitch, padding_at, patches_at, products_at, sums_at, output,
+            column_tasks, padding_at, patches_at, filters_at, products_at, sums_at, output,
         )  # fmt: skip
         scratch_bytes = sums_at + _SIDE * _SIDE * block_tiles * width * I32.size
-        products = 2 * len(tiles) * self.packed.size  # One in int16 takes the place of two in int8.
+        products = 2 * len(tiles) * self.packed.size // 9 * _POINTS  # One in int16 takes the place of two in int8.
         kernel = Winograd(isa, self.dot, Type.of(images.dtype))
         return Step(kernel, arguments, blocks * column_tasks, scratch_bytes, products, self.nbytes)
 
@@ -180,21 +198,34 @@ class Winograd(IsaKernel):
         block = task // args.column_tasks
         first = args.first_tile + block * args.block_tiles
         tiles = jit.minimum(args.block_tiles, args.end_tile - first)
-        patches, patch_stride = scratch + args.patches_at, args.block_tiles * args.pitch | CACHE_LINE
+        patches, patch_stride = (
+            (scratch + args.patches_at).view(I16),
+            args.block_tiles * _SLICE + CACHE_LINE // I16.size,
+        )
         products, product_stride = (scratch + args.products_at).view(I32), (args.block_tiles | 1) * width
 
         with when(scratch.view(I64).load() != block):
             scratch.view(I64).store(block)
             fill_bytes(self.isa, scratch + args.padding_at, args.inputs, args.padding.load())
             for tile in loop(0, tiles):
-                self._transform_patch(args, first + tile, scratch, patches + tile * args.pitch, patch_stride)
+                self._transform_patch(args, first + tile, scratch, patches + tile * _SLICE, patch_stride)
 
+        taps_each = 9 * _SLICE * width // _POINTS  # Each point fetches its share of the next slice.
         first_column = task % args.column_tasks * args.task_columns
         for column in loop(first_column, jit.minimum(args.outputs, first_column + args.task_columns), width):
-            for point in loop(0, _POINTS):
-                panel = args.weights.view(I16) + (column * _POINTS + point * width) * args.depth
-                rows, out = patches + point * patch_stride, products + point * product_stride
-                multiply_panel(self.dot, rows, args.pitch, tiles, panel, args.depth, out, width, jit.constant(BOOL, 0))
+            for k in loop(0, args.depth, _SLICE):
+                depth, filters = jit.minimum(_SLICE, args.depth - k), (scratch + args.filters_at).view(I16)
+                taps = args.weights + 9 * (column * args.depth + k * width)
+                self._transform_filters(taps, args.zero_points.view(I16) + 2 * column, depth, filters)
+                for point in loop(0, _POINTS):
+                    rows, out = (
+                        (patches + (k // _SLICE * _POINTS + point) * patch_stride).view(U8),
+                        products + point * product_stride,
+                    )
+                    for line in range(0, taps_each, CACHE_LINE):
+                        (taps + (9 * depth * width + point * taps_each + line)).prefetch()
+                    panel = filters + point * _filter_stride(self.dot)
+                    multiply_panel(self.dot, rows, _SLICE * I16.size, tiles, panel, depth, out, width, k > 0, None)
             done = Var(0)
             for _ in while_(lambda: done < tiles):
                 count = jit.minimum(tiles - done, args.tiles_across - (first + done) % args.tiles_across)
@@ -202,6 +233,16 @@ class Winograd(IsaKernel):
                 self._transform_results(products + done * width, product_stride, count, sums)
                 self._finish(args, buffers, first + done, count, column, sums)
                 done += count
+
+    def _transform_filters(self, taps: Pointer, zero_points: Pointer, depth: Value, out: Pointer) -> None:
+        pair, lanes = 2 * self.dot.channels, 2 * self.isa.lanes
+        for start in loop(0, depth * self.dot.channels, pair):
+            for lane in loop(0, pair, lanes):
+                zero_point, source = (zero_points + lane).load(lanes), taps + (9 * start + lane)
+                square = [(source + tap * pair).load(lanes).to(I16) - zero_point for tap in range(9)]
+                for row, line in enumerate(zip(*(_filter(square[column::3]) for column in range(3)), strict=True)):
+                    for column, value in enumerate(_filter(line)):
+                        (out + (start + lane) + (row * _PATCH + column) * _filter_stride(self.dot)).store(value)
 
     def _transform_patch(self, args: Any, tile: Value, scratch: Pointer, out: Pointer, stride: Value) -> None:
         y_axis, x_axis, lanes = args.geometry.y, args.geometry.x, 2 * self.isa.lanes
@@ -213,12 +254,13 @@ class Winograd(IsaKernel):
                 inside = is_inside(y_axis, top, row) & is_inside(x_axis, left, column)
                 pixel = (scratch + args.padding_at).unless(inside, line + (left + column) * x_axis.stride_bytes)
                 (pixels + (row * _PATCH + column)).store_pointer(pixel)
-        for unclipped in loop(0, args.inputs, lanes):
-            channel = jit.minimum(unclipped, args.inputs - lanes)
+        for k in loop(0, args.inputs, lanes):
+            channel = jit.select(k + lanes <= args.inputs, k + args.inputs % lanes, 0)
+            first = out + (k // _SLICE * _POINTS * stride + k % _SLICE)
             _both_ways(
                 _patch, I16.x(lanes), _PATCH,
                 lambda point: ((pixels + point).load_pointer(self.codes) + channel).load(lanes).to(I16),
-                lambda row, column, value: ((out + (row * _PATCH + column) * stride).view(I16) + channel).store(value),
+                lambda row, column, value: (first + (row * _PATCH + column) * stride).store(value),
             )  # fmt: skip
 
     def _transform_results(self, products: Pointer, stride: Value, tiles: Value, sums: Pointer) -> None:
