@@ -20,6 +20,7 @@ from exact8.isa.proof import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
 from exact8.jit.objects import undefined_symbols
 from exact8.kernels import (
+    attention,
     centring,
     chains,
     corrections,
@@ -92,7 +93,7 @@ def every_kind(isa):
         pooling.Pool(isa, U8, Reduction.MAX),
         pooling.Pool(isa, F32, Reduction.SUM),
     )
-    yield from (rows.Softmax(isa, log=True), rows.Normalize(isa))
+    yield from (attention.Attention(isa), rows.Softmax(isa, log=True), rows.Normalize(isa))
     yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
     yield from (symmetric.DivideRows(isa, F32, F32), roofline._Read(isa))

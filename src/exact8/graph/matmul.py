@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable
 
 from exact8.jit import F32
-from exact8.kernels.elementwise import Evaluator
+from exact8.kernels.attention import Stages, attention_step
+from exact8.kernels.elementwise import Evaluator, stage_in_place
 from exact8.kernels.formula import accumulator
 from exact8.kernels.gemm import Activations, Operand, batch_planes, gemm_step
 from exact8.kernels.packing import PackedWeights
@@ -40,10 +41,41 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         total = reduce(terms, [terms.rank - 2], Reduction.SUM).to(a.dtype).reshape(shape)
         return total if bias is None else total + bias
     require(FLOAT32, a, b)
-    weights = _pack(b, shape)[0]
-    producer = Producer(_step(a, b.shape, shape, Operand(weights)), Label(f"matmul, {weights}", "float", reason))
+    producer = _attention(a.plain(), b, shape, reason) or _float_product(a, b, shape, reason)
     result = Tensor.produced(accumulator(F32), FLOAT32, shape, producer)
     return result if bias is None else result + bias
+
+
+def _float_product(a: Tensor, b: Tensor, shape: Shape, reason: str) -> Producer:
+    trace = Trace.current()
+    node, label = trace.node, Label(f"matmul, {trace.isa.float_dot}", "float", reason)
+
+    def prepare() -> Callable[[Evaluator], Step]:
+        with trace.within(node):
+            return _step(a, b.shape, shape, Operand(_pack(b, shape)[0]))
+
+    if products.is_static(b):
+        return Producer(prepare(), label)
+    # Packing waits, in case these are scores. The operands do not, or a chain of products would nest.
+    a, b = Tensor.of(_with_contiguous_rows(a)), Tensor.of(b.stored())
+    return Producer(lambda output: prepare()(output), label, (a, b))
+
+
+def _attention(weights: Tensor, values: Tensor, shape: Shape, reason: str) -> Producer | None:
+    """If the weights wait for a softmax, and that for a product."""
+    if len(weights.pending_operands) != 1 or weights.shape[:-1] != shape[:-1] or products.is_static(values):
+        return None
+    trace, (scores,) = Trace.current(), weights.pending_operands
+    operands = (*scores.pending_operands, values)
+    if len(operands) != 3 or scores.shape != weights.shape or not all(x.size for x in operands):
+        return None
+    queries, keys, stored_values = (x.stored() for x in operands)
+    first, second = (stage_in_place(trace.isa, x.term(), x.shape) for x in (scores, weights))
+
+    def step(output: Evaluator) -> Step:
+        return attention_step(trace.isa, queries, keys, stored_values, Stages(first, second, output), trace.threads)
+
+    return Producer(step, Label(f"attention, {trace.isa.float_dot}", "float", reason))
 
 
 def integer_matmul(a: Codes, b: Codes, bias: Array | int = 0) -> Tensor:
@@ -78,12 +110,16 @@ def _pack(b: Tensor, result: Shape) -> tuple[PackedWeights, View | None]:
     return products.pack(b, lambda weights: weights.reshape(stack), "matmul", rows)
 
 
+def _with_contiguous_rows(a: Tensor) -> View:
+    view = a.stored(range(a.rank))
+    return view if view.strides[-1] == a.dtype.itemsize or a.shape[-1] == 1 else a.dense()
+
+
 def _step(a: Tensor, b_shape: Shape, result: Shape, operand: Operand) -> Callable[[Evaluator], Step]:
     trace, rows = Trace.current(), row_count(result)
-    view: View | None = a.stored(range(a.rank))
-    if view and math.prod(b_shape[:-2]) == 1:
-        view = view.reshape((rows, a.shape[-1]))
-    left = view if view and (view.strides[-1] == a.dtype.itemsize or a.shape[-1] == 1) else a.dense()
+    left = _with_contiguous_rows(a)
+    if math.prod(b_shape[:-2]) == 1:
+        left = left.reshape((rows, a.shape[-1])) or a.dense()
 
     def step(output: Evaluator) -> Step:
         planes = batch_planes(left, b_shape[:-2], range(rows))

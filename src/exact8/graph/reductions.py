@@ -6,9 +6,11 @@ import math
 from collections.abc import Collection
 
 from exact8.jit import F32, Type
+from exact8.kernels.elementwise import Evaluator
 from exact8.kernels.formula import accumulator, row_value
 from exact8.kernels.reduction import Reduce, Reduction, reduce_step
 from exact8.kernels.rows import Normalize, RowKernel, Softmax, rows_step
+from exact8.runtime import Step
 
 from .tensor import FLOAT32, Producer, Tensor, require
 from .trace import Label, Trace, inverse
@@ -46,7 +48,14 @@ def normalize(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> T
 
 def _by_rows(kernel: RowKernel, name: str, x: Tensor, epsilon: float = 0.0, *, log: bool = False) -> Tensor:
     require(FLOAT32, x)
-    values, threads = x.dense(), Trace.current().threads
+    threads, x = Trace.current().threads, x.plain()
+    # Scores wait, in case a second product follows and all three become one kernel.
+    operands = (x,) if isinstance(kernel, Softmax) and not log and len(x.pending_operands) == 2 else ()
+    values = None if operands else x.dense()
     term = accumulator(F32) - row_value(F32).apply("log1p") if log else accumulator(F32) * row_value(F32)
-    producer = Producer(lambda output: rows_step(kernel, values, epsilon, output, threads), Label(name, "float"))
+
+    def step(output: Evaluator) -> Step:
+        return rows_step(kernel, values or x.dense(), epsilon, output, threads)
+
+    producer = Producer(step, Label(name, "float"), operands)
     return Tensor.produced(term, FLOAT32, x.shape, producer)

@@ -52,6 +52,8 @@ class Producer:
 
     step: Callable[[Evaluator], Step]
     label: Label
+    operands: tuple[Tensor, ...] = ()
+    """Set by the two kernels that attention can take in: a float matmul's two, and a softmax's one."""
 
 
 class Tensor:
@@ -104,6 +106,11 @@ class Tensor:
     @property
     def is_pending(self) -> bool:
         return self._term is not None
+
+    @property
+    def pending_operands(self) -> tuple[Tensor, ...]:
+        """Those of the kernel that this tensor still waits for, if it has that kernel's axes in their order."""
+        return self._producer.operands if self._producer and _is_identity(self._order) else ()
 
     def plain(self) -> Tensor:
         """The same elements, without what a subclass knows about their structure."""

@@ -74,6 +74,13 @@ class Trace:
         finally:
             _current.reset(token)
 
+    @contextmanager
+    def within(self, node: Node | None) -> Iterator[None]:
+        """For work that a node put off. After an error it stays the current one, to be blamed."""
+        current, self.node = self.node, node
+        yield
+        self.node = current
+
     def add(self, step: Step, label: Label, origin: Node | None = None) -> None:
         self.steps.append(step)
         self.labels.append((origin or self.node, label))

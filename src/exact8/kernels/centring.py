@@ -33,6 +33,7 @@ OUTLIER_WORDS = 4
 
 # Two products of 255 by codes that add up to this cannot saturate, and no such code was itself saturated.
 _MAX_CODE = 126
+_EVEN_THEN_ODD = (0, 2, 1, 3)
 _SAMPLES = 64
 # Moves the centre of wide, one-sided codes towards the middle, where fewer pairs pass `_MAX_CODE`.
 _PULL_SHIFT = 12
@@ -45,7 +46,9 @@ class Level(NamedTuple):
 
     length: int
     allowance: int
-    """The outliers, in every `ALLOWANCE_UNIT` groups, at which the next level is as fast."""
+    """The outliers, in every `ALLOWANCE_UNIT` groups, at which the strategy that takes any codes is as fast."""
+    own_allowance: int
+    """Of those, the ones that its limits may cause before the next level is as fast."""
     most_deviation: int
     """The mean deviation of the codes, in 1/256, past which it is not worth a try."""
     limits: Ref
@@ -55,8 +58,6 @@ class Level(NamedTuple):
 class Plan(NamedTuple):
     levels: Ref
     level_count: int
-    allowance: int
-    """As a level's, for all outliers, against the strategy that takes any codes."""
     depth: int
     codes_at: int
     starts_at: int
@@ -76,11 +77,11 @@ class Centred(NamedTuple):
     outliers: int
 
 
-def scratch_layout(lanes: int, rows: int, depth: int, allowance: int, levels: int) -> tuple[int, int, int, int]:
+def scratch_layout(lanes: int, rows: int, depth: int, allowance: int) -> tuple[int, int, int, int]:
     """Where the codes, the starts and the outliers begin, and the end."""
     codes = round_up(rows, lanes) * round_up(depth, GROUP * lanes)
-    # Each pass may run past its allowance by a few, and by what it takes out before it looks again.
-    outliers = codes // GROUP * allowance // ALLOWANCE_UNIT + (1 + levels) * (_FEW + lanes * lanes)
+    # Each of the two passes may run past its allowance by a few, and by what it takes out before it looks again.
+    outliers = codes // GROUP * allowance // ALLOWANCE_UNIT + 2 * (_FEW + lanes * lanes)
     starts_at = CACHE_LINE + codes
     outliers_at = starts_at + codes * GROUP // SHORTEST_CHAIN
     return CACHE_LINE, starts_at, outliers_at, outliers_at + outliers * OUTLIER_WORDS * I32.size
@@ -108,7 +109,8 @@ class Centre(IsaKernel):
         for index in loop(0, plan.level_count):
             level += (block.deviation > read(Level, plan.levels, buffers, index).most_deviation).to(I64)
         with when(level < plan.level_count):
-            level.set(jit.select(block.transpose(), level, plan.level_count))
+            is_kept = block.transpose(read(Level, plan.levels, buffers, level).allowance)
+            level.set(jit.select(is_kept, level, plan.level_count))
         for _ in while_(lambda: (length == 0) & (level < plan.level_count)):
             tried = read(Level, plan.levels, buffers, level)
             length.set(jit.select(block.bound_chains(tried), tried.length, 0))
@@ -126,7 +128,6 @@ class _Block:
         self.isa, self.lanes, self.plan, self.scratch = kernel.isa, kernel.isa.lanes, plan, scratch
         self.source, self.pitch, self.rows, self.to_signed = source, pitch, rows, to_signed
         self.groups = rows * plan.depth // GROUP
-        self.most_outliers = self.groups * plan.allowance // ALLOWANCE_UNIT
         (self.centre, self.deviation), self.outliers = self._sample(), Var(0)
 
     def _signed_group(self, row: Value, k: Value) -> Value:
@@ -157,10 +158,12 @@ class _Block:
             yield top.get(), top * row_bytes(self.lanes, self.plan.depth)
             top += self.lanes
 
-    def _pace(self, allowance: Value) -> Callable[[Value], Value]:
-        """Says whether the outliers that are new from now on keep pace with an allowance, up to a strip."""
+    def _pace(self, allowance: Value, own_allowance: Value) -> Callable[[Value], Value]:
+        """Says whether the outliers that are new from now on keep pace with the allowances, up to a strip."""
         before = self.outliers.get()
-        budget = jit.minimum(self.groups * allowance // ALLOWANCE_UNIT, self.most_outliers - before)
+        budget = jit.minimum(
+            self.groups * own_allowance // ALLOWANCE_UNIT, self.groups * allowance // ALLOWANCE_UNIT - before
+        )
 
         def is_kept(top: Value) -> Value:
             progress = jit.minimum(top + self.lanes + self.rows // _HEAD_START, self.rows)
@@ -172,15 +175,29 @@ class _Block:
         (strip + k * self.lanes).view(I32)[lane] = 0
         with when(top + lane < self.rows):
             codes = self._signed_group(top + lane, k).to(I16) - self.centre.to(I16)
-            outlier = (self.scratch + self.plan.outliers_at).view(I32) + self.outliers * OUTLIER_WORDS
+            outlier = self._outlier(self.outliers)
             outlier[0], outlier[1] = (top + lane).to(I32), k.to(I32)
-            (outlier + 2).view(I16).store(jit.shuffle(codes, codes, [0, 2, 1, 3]))
+            (outlier + 2).view(I16).store(jit.shuffle(codes, codes, _EVEN_THEN_ODD))
             self.outliers += 1
 
-    def transpose(self) -> Value:
+    def _put_back(self, first: Value) -> None:
+        """Undo the outliers from this one on, whose codes fit a byte."""
+        for index in loop(first, self.outliers.get()):
+            outlier = self._outlier(index)
+            row, k, codes = outlier[0].to(I64), outlier[1].to(I64), (outlier + 2).view(I16).load(GROUP).to(I8)
+            offset = (
+                (row & -self.lanes) * row_bytes(self.lanes, self.plan.depth) + k * self.lanes + row % self.lanes * GROUP
+            )
+            (self.scratch + (self.plan.codes_at + offset)).view(I8).store(jit.shuffle(codes, codes, _EVEN_THEN_ODD))
+        self.outliers.set(first)
+
+    def _outlier(self, index: Value) -> Pointer:
+        return (self.scratch + self.plan.outliers_at).view(I32) + index * OUTLIER_WORDS
+
+    def transpose(self, allowance: Value) -> Value:
         """Write the centred codes, less the groups that could saturate a pair. False if those are too many."""
         lanes, depth, is_open = self.lanes, self.plan.depth, Var(jit.constant(BOOL, 1))
-        width, is_kept = GROUP * lanes, self._pace(self.plan.allowance)
+        width, is_kept = GROUP * lanes, self._pace(allowance, allowance)
         for top, offset in self._strips(is_open):
             strip, k = self.scratch + (self.plan.codes_at + offset), Var(0)
             rows = [self.source + jit.minimum(top + lane, self.rows - 1) * self.pitch for lane in range(lanes)]
@@ -218,7 +235,7 @@ class _Block:
     def bound_chains(self, level: Any) -> Value:
         """Bring each chain within its limit, and write its start. False if that takes too many outliers."""
         lanes, depth, is_open = self.lanes, self.plan.depth, Var(jit.constant(BOOL, 1))
-        is_kept = self._pace(level.allowance)
+        before, is_kept = self.outliers.get(), self._pace(level.allowance, level.own_allowance)
         for top, offset in self._strips(is_open):
             strip = self.scratch + (self.plan.codes_at + offset)
             starts, chain = (self.scratch + (self.plan.starts_at + strip_starts(offset))).view(I16), Var(0)
@@ -239,6 +256,8 @@ class _Block:
                         self._take_out(top, lane, first + largest[lane].to(I64), strip)
                     is_open.set(is_kept(top))
                 chain += (offenders == 0).to(I64)
+        with when(~is_open):
+            self._put_back(before)
         return is_open.get()
 
     def _largest_groups(self, strip: Pointer, first: Value, end: Value, counts: Value) -> Pointer:

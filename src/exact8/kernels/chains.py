@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,6 +37,8 @@ _CENTRE_COST, _TAKE_OUT_COST = 0.7, 30
 # A level is not tried on codes whose mean deviation is this part of the most that their root mean square may be,
 # or so large that many pairs could saturate.
 _FULLEST, _MOST_DEVIATION = 0.66, 40
+# The next level would have some outliers too.
+_LENIENCE = 1.3
 
 
 class Chains(NamedTuple):
@@ -46,7 +47,7 @@ class Chains(NamedTuple):
     levels: Ref
     level_count: int
     allowance: int
-    longest: int
+    """The largest of the levels'."""
 
 
 def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, rival_cost: float) -> Chains | None:
@@ -62,14 +63,13 @@ def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, riva
     def allowance(gain: float) -> int:
         return int(ALLOWANCE_UNIT * min(gain / (_OUTLIER_COST + _TAKE_OUT_COST / vectors), 0.25))
 
-    total = allowance(rival_cost - centre_cost - max(costs.values()))
-    allowances = [*(allowance(b - a) for a, b in itertools.pairwise(costs.values())), total]
     levels = []
-    for length, allowed in zip(costs, allowances, strict=True):
+    for (length, cost), next_cost in zip(costs.items(), [*list(costs.values())[1:], rival_cost], strict=True):
         limits = _limits(isa, panels, shape, length)
         deviation = min(_FULLEST * math.sqrt(np.median(limits) * 2 / min(length, depth)), _MOST_DEVIATION)
-        levels.append(Level(length, allowed, int(256 * deviation), Ref.to(limits)))
-    return Chains(Ref.record(levels), len(levels), total, levels[0].length)
+        allowances = allowance(rival_cost - centre_cost - cost), allowance(_LENIENCE * (next_cost - cost))
+        levels.append(Level(length, *allowances, int(256 * deviation), Ref.to(limits)))
+    return Chains(Ref.record(levels), len(levels), max(level.allowance for level in levels))
 
 
 def _limits(isa: Isa, panels: int, shape: Shape, length: int) -> Array:
@@ -128,8 +128,8 @@ def chain_runner(
     and with the negative weights added if their sums are given, this many words after the column sums.
     """
     depth, padded_depth = depths
-    *offsets, end = centring.scratch_layout(isa.lanes, rows, depth, chains.allowance, chains.level_count)
-    plan = Plan(chains.levels, chains.level_count, chains.allowance, depth, *offsets)
+    *offsets, end = centring.scratch_layout(isa.lanes, rows, depth, chains.allowance)
+    plan = Plan(chains.levels, chains.level_count, depth, *offsets)
     arguments = _Arguments(plan, padded_depth, centre_shift, negative_sums_at, negative_sums_at != 0)
     return ChainRunner(Ref.code(Centre(isa)), Ref.code(MultiplyChains(isa)), Ref.record(arguments)), end
 

@@ -77,6 +77,8 @@ class Evaluate(IsaKernel):
     instructions: tuple[Instruction, ...]
     operands_vary: tuple[Varies, ...]
     """For each load, then for the result."""
+    in_place: bool = False
+    """Whether the result replaces the accumulators."""
 
     def emit(
         self, arguments: Pointer, buffers: Pointer, first_row: Value, rows: Value, first_column: Value,
@@ -115,6 +117,8 @@ class Evaluate(IsaKernel):
                                 for (start, _), (size, step) in zip(starts, column_steps, strict=True)
                             ]
                             values = self._compute(Varies.BY_COLUMN, known, at, sums, row * pitch + column, lanes)
+                            if self.in_place:
+                                at[-1] = (sums + (row * pitch + column) * types[-1].size, None)
                             _store(at[-1], values[len(self.instructions) - 1])
                 covered.set(end)
             done += count
@@ -181,16 +185,22 @@ def _store(place: _Place, value: Value) -> None:
             (address + step * lane).view(value.type.element).store(value[lane])
 
 
-def output_stage(isa: Isa, formula: Term, out: View) -> Evaluator:
+def output_stage(isa: Isa, formula: Term, out: View, *, in_place: bool = False) -> Evaluator:
     """Evaluates into `out`, whose last axis is the columns."""
     instructions, views = linearize(formula)
     strides = [view.strides_in(out.shape) for view in (*views, out)]
-    return _evaluator(isa, instructions, [*views, out], out.shape, strides)
+    return _evaluator(isa, instructions, [*views, out], out.shape, strides, in_place)
+
+
+def stage_in_place(isa: Isa, formula: Term, shape: Shape) -> Evaluator:
+    """Evaluates into the accumulators, which have the formula's type."""
+    return output_stage(isa, formula, View.dense(Ref(), formula.type.dtype, shape), in_place=True)
 
 
 def _evaluator(
-    isa: Isa, instructions: tuple[Instruction, ...], views: list[View], shape: Shape, strides: list[Shape]
-) -> Evaluator:
+    isa: Isa, instructions: tuple[Instruction, ...], views: list[View], shape: Shape, strides: list[Shape],
+    in_place: bool = False,
+) -> Evaluator:  # fmt: skip
     if instructions[-1][1] != Type.of(views[-1].dtype):
         raise TypeError(f"a formula of {instructions[-1][1]} cannot fill an array of {views[-1].dtype}")
     varies = [_how_it_varies(view, along[-1], shape[-1]) for view, along in zip(views, strides, strict=True)]
@@ -199,7 +209,7 @@ def _evaluator(
     operands = [_Operand(v.ref, rows[-1], full[-1]) for v, rows, full in zip(views, row_strides, strides, strict=True)]
     outer_axes = [(sizes[axis], *(along[axis] for along in row_strides)) for axis in reversed(range(len(sizes) - 1))]
     layout = _Layout(Ref.record(operands), sizes[-1], Ref.record(outer_axes) if outer_axes else Ref(), len(outer_axes))
-    return Evaluator(Ref.code(Evaluate(isa, instructions, tuple(varies))), Ref.record(layout))
+    return Evaluator(Ref.code(Evaluate(isa, instructions, tuple(varies), in_place)), Ref.record(layout))
 
 
 def _how_it_varies(view: View, stride: int, columns: int) -> Varies:

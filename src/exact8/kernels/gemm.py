@@ -97,10 +97,7 @@ def batch_planes(a: View, b_batch: Shape, rows: range) -> Array:
     """The planes that cover these rows of `a @ b`. Against one matrix, all rows of `a` are evenly spaced."""
     if math.prod(b_batch) == 1:
         return np.array([Plane(0, 0, rows.start, rows.stop, 0, 0)], np.int64)
-    offsets = np.zeros((), np.int64)
-    for size, stride in zip(a.shape[:-2], a.strides, strict=False):
-        offsets = np.add.outer(offsets, np.arange(size) * stride)
-    offsets, matrices = np.broadcast_arrays(offsets, np.arange(math.prod(b_batch)).reshape(b_batch))
+    offsets, matrices = np.broadcast_arrays(a.matrix_offsets(), np.arange(math.prod(b_batch)).reshape(b_batch))
     height = a.shape[-2]
     planes = np.arange(rows.start // height, ceil_div(rows.stop, height))
     tops = planes * height

@@ -182,7 +182,7 @@ class Pack(IsaKernel):
             source = args.weights + (matrix * args.matrix_stride + column * args.column_stride)
             panel = args.packed.view(self.element) + index * self.channels * args.padded_depth
             for k in loop(0, args.padded_depth, self.group):
-                self._pack_group(
+                self.pack_group(
                     source + k * args.depth_stride, args.depth_stride, args.column_stride,
                     args.depth - k, args.columns - column, panel + k * self.channels,
                 )  # fmt: skip
@@ -190,7 +190,7 @@ class Pack(IsaKernel):
                 sums = args.sums.view(I32) + index * self.channels
                 self._sum_columns(panel, args.padded_depth, sums, sums + all_panels * self.channels)
 
-    def _pack_group(
+    def pack_group(
         self, source: Pointer, depth_stride: Value, column_stride: Value, depth: Value, columns: Value, out: Pointer
     ) -> None:
         """`depth` and `columns` are what remains of the matrix."""

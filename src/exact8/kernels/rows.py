@@ -58,12 +58,19 @@ class RowKernel(IsaKernel):
         epsilon, end = args.epsilon.view(F32).load(), jit.minimum(args.rows, (task + 1) * args.task_rows)
         for first in loop(task * args.task_rows, end, args.tile_rows):
             rows = jit.minimum(args.tile_rows, end - first)
-            for row in loop(0, rows):
-                source = args.input.view(F32) + (first + row) * args.columns
-                row_values[row] = self.first_pass(source, args.columns, tile + row * args.pitch)
-            for row in loop(0, rows):
-                row_values[row] = self.second_pass(tile + row * args.pitch, args.columns, row_values[row], epsilon)
+            source = args.input.view(F32) + first * args.columns
+            self.take_passes(source, args.columns, rows, args.columns, tile, args.pitch, row_values, epsilon)
             evaluate(args.output, buffers, Tile(first, rows, 0, args.columns), tile, args.pitch, row_values)
+
+    def take_passes(
+        self, source: Pointer, source_pitch: Value, rows: Value, columns: Value, tile: Pointer, pitch: Value,
+        row_values: Pointer, epsilon: Value,
+    ) -> None:  # fmt: skip
+        """The tile may be the source."""
+        for row in loop(0, rows):
+            row_values[row] = self.first_pass(source + row * source_pitch, columns, tile + row * pitch)
+        for row in loop(0, rows):
+            row_values[row] = self.second_pass(tile + row * pitch, columns, row_values[row], epsilon)
 
 
 def _copy_and_reduce(

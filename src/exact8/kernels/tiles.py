@@ -10,8 +10,8 @@ from exact8.jit import I64, U8, Pointer, Value, Var, loop, strips, when
 
 
 def multiply_panel(
-    dot: Dot, codes: Pointer, pitch: Value | int, rows: Value, panel: Pointer, depth: Value, sums: Pointer, width: int,
-    adds: Value, ahead: Pointer | None,
+    dot: Dot, codes: Pointer, pitch: Value | int, rows: Value, panel: Pointer, depth: Value, sums: Pointer,
+    width: Value | int, adds: Value, ahead: Pointer | None,
 ) -> None:  # fmt: skip
     """Set `sums` [rows][width] to the rows at `codes` times a panel, or if `adds`, add the product to them.
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from exact8.numerics import Array, DType, Shape
 from exact8.runtime import Ref
 
@@ -55,6 +57,13 @@ class View:
                 raise ValueError(f"cannot broadcast shape {self.shape} to {shape}")
             strides.append(0 if size == 1 else stride)
         return tuple(strides)
+
+    def matrix_offsets(self) -> Array:
+        """Where each matrix of the last two axes starts, in bytes."""
+        offsets = np.zeros((), np.int64)
+        for size, stride in zip(self.shape[:-2], self.strides, strict=False):
+            offsets = np.add.outer(offsets, np.arange(size) * stride)
+        return offsets
 
     def broadcast_to(self, shape: Shape) -> View:
         return View(self.ref, self.dtype, shape, self.strides_in(shape))
