@@ -3,25 +3,30 @@
     python benchmarks/stacks.py {sweep,cliffs} [--threads 2] [--only dense]
 
 sweep: against the fastest int8 peer, with Gaussian weights and with weights drawn from ResNet-50's and
-DistilBERT's. cliffs: awkward layers against ONNX Runtime's float32.
+DistilBERT's, calibrated by ONNX Runtime's quantizer. "Saturating" has Gaussian weights and one fixed scale,
+which the sums outgrow, so that their codes fill the range. cliffs: awkward layers against ONNX Runtime's float32.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import logging
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from onnx.helper import make_node
 from operators import RANDOM, float_weights
 from peers import int8_peers, onnxruntime_session, small_model
 from timing import SPIN_DOWN_SECONDS, cpu_name, print_header, print_row, race
+from workloads import calibrate
 
 import exact8
 
-LAYERS = 6
+LAYERS, SAMPLES = 6, 4
 STEP = np.float32(1 / 32)
 
 
@@ -110,6 +115,15 @@ def build(block: Block, shape: tuple[int, ...], weights: str, scheme: str) -> tu
     return small_model(stack.nodes, feeds, stack.constants), feeds
 
 
+def build_calibrated(block: Block, shape: tuple[int, ...], weights: str) -> tuple[bytes, dict[str, np.ndarray]]:
+    model, feeds = build(block, shape, weights, "float")
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        source.write_bytes(model)
+        calibrate(source, target, ({"x": RANDOM.standard_normal(shape, np.float32)} for _ in range(SAMPLES)))
+        return target.read_bytes(), feeds
+
+
 def sweep_cases() -> Iterator[tuple[str, Block, tuple[int, ...]]]:
     for rows, width in [(1, 333), (1, 768), (97, 333), (128, 768)]:
         yield f"dense, {rows} x {width}", dense, (rows, width)
@@ -154,6 +168,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="")
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # The quantizer's advice on every file.
     print(cpu_name())
 
     def speedup(model: bytes, feeds: dict[str, np.ndarray], threads: int, peers: dict[str, Callable]) -> float:
@@ -162,10 +177,11 @@ def main() -> None:
 
     rows = []
     if options.benchmark == "sweep":
-        kinds = [(kind, threads) for kind in ("real", "Gaussian") for threads in options.threads]
+        kinds = [(kind, threads) for kind in ("real", "Gaussian", "saturating") for threads in options.threads]
         print_header(["Stack, vs the fastest peer", *(f"{kind}, {threads} thread(s)" for kind, threads in kinds)])
         for name, block, shape in (case for case in sweep_cases() if options.only in case[0]):
-            models = {kind: build(block, shape, kind, "uint8") for kind in dict(kinds)}
+            models = {kind: build_calibrated(block, shape, kind) for kind in ("real", "Gaussian")}
+            models["saturating"] = build(block, shape, "Gaussian", "uint8")
             rows.append([speedup(*models[kind], count, int8_peers(*models[kind], count)) for kind, count in kinds])
             print_row([name, *rows[-1]])
     else:

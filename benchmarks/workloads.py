@@ -8,7 +8,7 @@ import argparse
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -209,10 +209,14 @@ def _fuse_minilm(source: Path, target: Path) -> None:
 
 
 def _quantize_static(source: Path, target: Path, images: Path, *, qdq: bool) -> None:
+    feeds = ({"pixel_values": image[None]} for image in load_images(images, CALIBRATION_IMAGES))
+    calibrate(source, target, feeds, qdq=qdq)
+
+
+def calibrate(source: Path, target: Path, feeds: Iterator[dict[str, object]], *, qdq: bool = True) -> None:
+    """Writes a static int8 file with ONNX Runtime's quantizer."""
     import onnx
     from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
-
-    feeds = ({"pixel_values": image[None]} for image in load_images(images, CALIBRATION_IMAGES))
 
     class Reader(CalibrationDataReader):
         def get_next(self) -> dict[str, object] | None:

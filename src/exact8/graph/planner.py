@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from exact8.numerics import Array, DType, Shape
 
 from .evaluation import INPUT_ERRORS, Call, Plan, blame
+from .quantized import Dequantized, on_codes
 from .segments import Segment
-from .tensor import Tensor
+from .tensor import NARROW, Tensor
 from .trace import Shared, Trace
 
 _SHAPE_LIKE = 32
@@ -90,4 +91,9 @@ def _store_output(trace: Trace, tensor: Tensor, *, is_read_again: bool) -> None:
     """Other readers get the tensor as they would if it were no output: as codes, and in its own layout."""
     if is_read_again:
         tensor.settle()
+    if tensor.rank == 4 and tensor.shape[1] >= NARROW and list(tensor.natural_order()) == [0, 2, 3, 1]:
+        tensor.settle()  # To transpose the whole is faster than to scatter each pixel.
+        tensor = (
+            on_codes(tensor, lambda stored: Tensor.of(stored.dense())) if isinstance(tensor, Dequantized) else tensor
+        )
     tensor.store_in(trace.new_argument(tensor.dtype, tensor.shape))

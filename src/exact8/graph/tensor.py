@@ -20,6 +20,7 @@ from exact8.jit import Type
 from exact8.kernels import operations  # noqa: F401  Registers what formulas may use.
 from exact8.kernels.elementwise import Evaluator, elementwise_step, output_stage
 from exact8.kernels.formula import Term, linearize
+from exact8.kernels.transpose import transpose_step
 from exact8.kernels.view import View
 from exact8.numerics import Array, DType, Shape
 from exact8.runtime import Step
@@ -34,7 +35,7 @@ Operand: TypeAlias = "Tensor | ArrayLike"
 
 # A formula is stored before it outgrows the registers, and before broadcasting would repeat more than this.
 _MAX_COST, _MAX_REPEATED_COST = 48, 3
-_NARROW = 8
+NARROW = 8
 
 # Operations for which NumPy gives the kernels' bits on every CPU. Other constants are folded by kernels.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
@@ -324,14 +325,22 @@ def _memory_order(view: View) -> list[int]:
     return order
 
 
+def _kind(dtypes: set[DType]) -> Kind:
+    return "int8" if dtypes & {UINT8, INT8} else "float" if FLOAT32 in dtypes else "integer"
+
+
 def _add_elementwise_step(term: Term, out: View, origin: Node | None) -> None:
     trace, order = Trace.current(), _memory_order(out)
+    is_narrow = order == [0, 2, 3, 1] and out.shape[1] < NARROW
+    source = term.view and term.view.broadcast_to(out.shape).transpose(order)
+    if source and not is_narrow and (step := transpose_step(trace.isa, source, out.transpose(order), trace.threads)):
+        trace.add(step, Label("transpose", _kind({out.dtype})), origin)
+        return
     views = linearize(term)[1]
     # Between two layouts, follow the result's unless its rows are pixels too short for a vector, like RGB.
     # Only channels count: a choice by a size that varies would need another kernel for a new shape.
-    if order == [0, 2, 3, 1] and out.shape[1] < _NARROW:
+    if is_narrow:
         order = _memory_order(max(views, key=_distinct_elements).broadcast_to(out.shape))
     dtypes = {out.dtype, *(view.dtype for view in views if view.size == out.size)}
-    kind: Kind = "int8" if dtypes & {UINT8, INT8} else "float" if FLOAT32 in dtypes else "integer"
-    label = Label("copy" if term.view else "elementwise", kind)
+    label = Label("copy" if term.view else "elementwise", _kind(dtypes))
     trace.add(elementwise_step(trace.isa, _transposed(term, order), out.transpose(order), trace.threads), label, origin)

@@ -63,7 +63,7 @@ class Int16Chain(Dot):
         return sums + _widen(functools.reduce(operator.add, map(_multiply_byte_pairs, activations, weights)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SignTransfer(Dot):
     """Multiplies |w| by the signed activation, complemented where w < 0.
 
@@ -71,18 +71,20 @@ class SignTransfer(Dot):
     works for -128: |w| * ~a = w * a + w.
     """
 
+    rows: int
+    vectors: int
+    cost: float
+    backs_long_chains: bool = False
+
     lanes = 8
-    rows = 4
-    vectors = 2
     activations = I8
-    adds_negative_weights = backs_long_chains = True
-    cost = 1.25
+    adds_negative_weights = True
 
     def __str__(self) -> str:
         return "sign transfer"
 
     def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
-        weights = groups[0].load(32) ^ -128
+        weights = groups[0].load(32) ^ -128 * self.backs_long_chains
         return abs(weights), weights >> 7
 
     def load_activations(self, rows: Sequence[Pointer]) -> Value:
@@ -119,7 +121,8 @@ class Avx2(Isa):
     float_tile = (6, 2)
     word_dot: ClassVar[Dot | None] = WordPairs()
     dots: ClassVar[tuple[Dot, ...]] = (
-        SignTransfer(),
+        SignTransfer(rows=4, vectors=2, cost=1.25, backs_long_chains=True),
+        SignTransfer(rows=8, vectors=1, cost=1.25),
         Int16Chain(chain=1, cost=1.0),
         Int16Chain(chain=2, cost=0.83),
     )

@@ -24,8 +24,12 @@ def interleave(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """A square of 32-bit lanes, of side 4, 8 or 16."""
+    """A square of 32-bit lanes, of side 4, 8 or 16. Or 16 vectors of bytes, as one square in each 16 lanes."""
     side, element = len(rows), rows[0].type.element
+    if element.bits == 8:
+        for _ in range(4):
+            rows = [half for a, b in zip(rows[:8], rows[8:], strict=True) for half in interleave(a, b)]
+        return list(rows)
     vectors: list[Value] = []
     for a, b, c, d in (rows[start : start + 4] for start in range(0, side, 4)):
         for upper, lower in zip(interleave(a, b), interleave(c, d), strict=True):

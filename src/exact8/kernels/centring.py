@@ -36,7 +36,7 @@ _MAX_CODE = 126
 _EVEN_THEN_ODD = (0, 2, 1, 3)
 _SAMPLES = 64
 # Moves the centre of wide, one-sided codes towards the middle, where fewer pairs pass `_MAX_CODE`.
-_PULL_SHIFT = 12
+_PULL_SHIFT = 13
 # Outliers may come this much earlier than evenly: a quarter of the allowance, and a few.
 _HEAD_START, _FEW = 4, 4
 

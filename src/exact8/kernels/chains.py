@@ -14,7 +14,7 @@ import numpy as np
 from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import I8, I16, I32, I64, U8, U16, Pointer, Value, Var, loop, repeat, strips
-from exact8.numerics import Array, Shape, ceil_div
+from exact8.numerics import Array, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, read
 
 from . import centring
@@ -33,10 +33,10 @@ _MAX_LIMIT = 65534
 STEP_COST, _END_COST, _OUTLIER_COST = 0.65, 0.8, 2.2
 TYPICAL_COST = 0.75
 # For one group of one row: to centre it, and to take it out.
-_CENTRE_COST, _TAKE_OUT_COST = 0.7, 30
+_CENTRE_COST, _TAKE_OUT_COST = 1.0, 30
 # A level is not tried on codes whose mean deviation is this part of the most that their root mean square may be,
 # or so large that many pairs could saturate.
-_FULLEST, _MOST_DEVIATION = 0.66, 40
+_FULLEST, _MOST_DEVIATION = 0.6, 40
 # The next level would have some outliers too.
 _LENIENCE = 1.3
 
@@ -50,10 +50,15 @@ class Chains(NamedTuple):
     """The largest of the levels'."""
 
 
+def centring_cost(isa: Isa, rows: int, columns: int) -> float:
+    """Spread over the products, as `Dot.cost`."""
+    return _CENTRE_COST * max(1, isa.lanes / rows) * isa.lanes / round_up(columns, _VECTORS * isa.lanes)
+
+
 def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, rival_cost: float) -> Chains | None:
     """For packed weights at this address, whose `shape` is padded. None if no chain can beat the rival."""
     vectors = shape[2] / isa.lanes
-    centre_cost = _CENTRE_COST * max(1, isa.lanes / rows) / vectors
+    centre_cost = centring_cost(isa, rows, shape[2])
     lengths = [length for length in LENGTHS if length < 2 * depth or length == SHORTEST_CHAIN]
     costs = {length: STEP_COST + _END_COST * ceil_div(depth, length) * GROUP / max(depth, 1) for length in lengths}
     costs = {length: cost for length, cost in costs.items() if cost + centre_cost < rival_cost}

@@ -219,9 +219,7 @@ def transpose_activations(isa: Isa, codes: Pointer, pitch: Value, rows: Value, d
         for unclipped in loop(0, depth, 16):
             k = jit.minimum(unclipped, depth - 16)
             square = [jit.concatenate([(source + k).load(16) for source in sources[p::16]]) for p in range(16)]
-            for _ in range(4):
-                square = [half for a, b in zip(square[:8], square[8:], strict=True) for half in jit.interleave(a, b)]
-            for index, column in enumerate(square):
+            for index, column in enumerate(jit.transpose(square)):
                 (strip + (k + index) * width).store(column)
 
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, loop, when, while_
+from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, loop, repeat, when, while_
 from exact8.numerics import Shape, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
 
@@ -58,8 +58,24 @@ def evaluate(
     evaluator.code.call(evaluator.arguments, buffers, *tile, sums, pitch, row_values)
 
 
-_Place: TypeAlias = tuple[Pointer, Value | None]
-"""An address, and the bytes between lanes if they do not adjoin."""
+class _Place(NamedTuple):
+    address: Pointer
+    step: Value | None = None
+    """The bytes between lanes, if they do not adjoin."""
+    second_pair: Value | None = None
+    """For `_PAIRS`: the lane at which the second pair starts."""
+
+    def pieces(self, type: Type, lanes: int) -> list[tuple[Pointer, int]]:
+        """The address and the number of each run of adjoining lanes."""
+        step, second = type.size if self.step is None else self.step, self.second_pair
+        runs: list[tuple[Value | int, int]] = [(0, lanes)] if second is None else [(0, 2), (second, 2)]
+        if self.step is not None:
+            runs = [(first + lane, 1) for first, count in runs for lane in range(count)]
+        return [((self.address + first * step).view(type), count) for first, count in runs]
+
+
+# The last 2 to 4 columns are two pairs of lanes, which may overlap.
+_PAIRS = 4
 
 
 class Varies(IntEnum):
@@ -92,7 +108,8 @@ class Evaluate(IsaKernel):
             (type.size, operand.column_stride if varies == Varies.STRIDED else None)
             for type, operand, varies in zip(types, operands, self.operands_vary, strict=True)
         ]
-        scalars = self._compute(Varies.NEVER, {}, [(operand.data, None) for operand in operands], sums)
+        sizes = {operation: type.size for operation, type, _ in self.instructions}
+        scalars = self._compute(Varies.NEVER, {}, [_Place(operand.data) for operand in operands], _Place(sums))
 
         done = Var(0)
         for _ in while_(lambda: done < rows):
@@ -100,39 +117,34 @@ class Evaluate(IsaKernel):
             count = jit.minimum(rows - done, layout.inner_rows - inner)
             offsets = _outer_offsets(layout, (first_row + done) // layout.inner_rows, len(operands))
             covered = Var(0)
-            for lanes in self.widths:
-                end = columns - (columns - covered) % lanes
+            for lanes, in_pairs in zip((*self.widths[:2], _PAIRS, 1), (False, False, True, False), strict=True):
+                rest = (columns - covered) & lanes - 1
+                end = columns - ((rest == 1).to(I64) if in_pairs else rest)
                 with when(covered < end):
                     splats = _splat(scalars, lanes)
                     for row in loop(done.get(), done + count):
                         starts = [
-                            (operand.data + (offset + (inner + row - done) * operand.row_stride), None)
+                            operand.data + (offset + (inner + row - done) * operand.row_stride)
                             for operand, offset in zip(operands, offsets, strict=True)
                         ]
-                        of_row = self._compute(Varies.BY_ROW, scalars, starts, row_values, row)
-                        known = _splat(of_row, lanes) | splats
-                        for column in loop(covered, end, lanes):
-                            at: list[_Place] = [
-                                (start + (first_column + column) * (size if step is None else step), step)
-                                for (start, _), (size, step) in zip(starts, column_steps, strict=True)
+                        row_value = _Place(row_values + row * sizes.get("row_value", 0))
+                        known = _splat(self._compute(Varies.BY_ROW, scalars, [*map(_Place, starts)], row_value), lanes)
+                        for column in repeat(covered, end, lanes):
+                            second = jit.minimum(2, end - column - 2) if in_pairs else None
+                            at = [
+                                _Place(start + (first_column + column) * (size if step is None else step), step, second)
+                                for start, (size, step) in zip(starts, column_steps, strict=True)
                             ]
-                            values = self._compute(Varies.BY_COLUMN, known, at, sums, row * pitch + column, lanes)
-                            if self.in_place:
-                                at[-1] = (sums + (row * pitch + column) * types[-1].size, None)
-                            _store(at[-1], values[len(self.instructions) - 1])
+                            produced = _Place(sums + (row * pitch + column) * sizes.get("accumulator", 0), None, second)
+                            values = self._compute(Varies.BY_COLUMN, known | splats, at, produced, lanes)
+                            _store(produced if self.in_place else at[-1], values[len(self.instructions) - 1])
                 covered.set(end)
             done += count
 
     def _compute(
-        self,
-        level: Varies,
-        known: dict[int, Value],
-        operands: Sequence[_Place],
-        produced: Pointer,
-        offset: Value | int = 0,
-        lanes: int = 1,
+        self, level: Varies, known: dict[int, Value], operands: Sequence[_Place], produced: _Place, lanes: int = 1
     ) -> dict[int, Value]:
-        """Add every value that can be had at this level. `produced` holds the row values or the accumulators."""
+        """Add every value that can be had at this level. `produced` holds the row value or the accumulators."""
         values, loads = dict(known), zip(operands, self.operands_vary, strict=True)
         for index, (operation, type, inputs) in enumerate(self.instructions):
             if operation == "load":
@@ -141,7 +153,7 @@ class Evaluate(IsaKernel):
                     values[index] = _load(address, type, lanes)
             elif not inputs:
                 if level == (Varies.BY_ROW if operation == "row_value" else Varies.BY_COLUMN):
-                    values[index] = (produced.view(type) + offset).load(lanes)
+                    values[index] = _load(produced, type, lanes)
             elif index not in values and all(source in values for source in inputs):
                 values[index] = OPERATIONS[operation](self.isa, type, *(values[source] for source in inputs))
         return values
@@ -163,26 +175,20 @@ def _outer_offsets(layout: Any, outer: Value, operands: int) -> list[Var]:
 
 
 def _load(place: _Place, type: Type, lanes: int) -> Value:
-    address, step = place
     # float16 moves as integers: LLVM calls a library for floats that the CPU lacks.
-    moved = U16 if type == F16 else type
-    if step is None:
-        return address.view(moved).load(lanes).view(type)
-    return jit.concatenate([(address + step * lane).view(moved).load() for lane in range(lanes)]).view(type)
+    pieces = place.pieces(U16 if type == F16 else type, lanes)
+    return jit.concatenate([address.load(count) for address, count in pieces]).view(type)
 
 
 def _store(place: _Place, value: Value) -> None:
-    address, step = place
     if value.type.element == F16:
         bits = value.view(U16)
         value = jit.select((bits & 0x7FFF) > 0x7C00, 0x7E00, bits)
     elif value.type.is_float:  # CPUs differ in the NaN that an operation produces.
         value = jit.select(value != value, math.nan, value)
-    if step is None:
-        address.view(value.type.element).store(value)
-    else:
-        for lane in range(value.type.lanes):
-            (address + step * lane).view(value.type.element).store(value[lane])
+    pieces = place.pieces(value.type.element, value.type.lanes)
+    for (address, _), part in zip(pieces, value.split(value.type.lanes // len(pieces)), strict=True):
+        address.store(part)
 
 
 def output_stage(isa: Isa, formula: Term, out: View, *, in_place: bool = False) -> Evaluator:

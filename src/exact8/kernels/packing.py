@@ -16,7 +16,7 @@ from exact8.runtime import Program, Ref, Step, read, weight_memory
 
 from . import corrections
 from .base import IsaKernel, task_size
-from .chains import OVERRUN_BYTES, Chains, plan_chains
+from .chains import OVERRUN_BYTES, TYPICAL_COST, Chains, centring_cost, plan_chains
 from .corrections import Corrections
 from .view import View
 
@@ -83,7 +83,9 @@ def pack_weights(isa: Isa, weights: Array, rows: int | None) -> PackedWeights:
     if rows is None or not weights.size or weights.itemsize > 1 or len(isa.dots) == 1:
         return cast(PackedWeights, pack_for(isa, dot_for_any_weights(isa, weights.dtype), weights))
     rows, costs = max(rows, 1), _costs(isa, weights, max(rows, 1))
-    packed = next(filter(None, (pack_for(isa, dot, weights) for dot in sorted(costs, key=costs.__getitem__))))
+    chained = TYPICAL_COST + centring_cost(isa, rows, weights.shape[2])
+    ranked = sorted(costs, key=lambda dot: (min(costs[dot], chained if dot.backs_long_chains else np.inf), costs[dot]))
+    packed = next(filter(None, (pack_for(isa, dot, weights) for dot in ranked)))
     if not packed.dot.backs_long_chains:
         return packed
     shape = (packed.matrices, packed.padded_depth, round_up(packed.columns, packed.dot.channels))
