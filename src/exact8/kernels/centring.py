@@ -35,8 +35,9 @@ OUTLIER_WORDS = 4
 _MAX_CODE = 126
 _EVEN_THEN_ODD = (0, 2, 1, 3)
 _SAMPLES = 64
-# Moves the centre of wide, one-sided codes towards the middle, where fewer pairs pass `_MAX_CODE`.
-_PULL_SHIFT = 13
+# The centre of wide, one-sided codes moves towards the middle, where fewer pairs pass `_MAX_CODE`: by up to
+# their mean deviation for the shortest chains, and by a quarter of it for others, whose limits are tighter.
+_PULL_SHIFTS = 15, 17
 # Outliers may come this much earlier than evenly: a quarter of the allowance, and a few.
 _HEAD_START, _FEW = 4, 4
 
@@ -105,11 +106,14 @@ class Centre(IsaKernel):
         """Each row can be read to the end of its last group. XOR with `to_signed` makes its codes int8."""
         plan = read(Plan, arguments, buffers)
         block = _Block(self, plan, source, pitch, rows, to_signed.to(U8), scratch)
-        level, length = Var(0), Var(0)
+        (mean, deviation), level, length = block.sample(), Var(0), Var(0)
         for index in loop(0, plan.level_count):
-            level += (block.deviation > read(Level, plan.levels, buffers, index).most_deviation).to(I64)
+            level += (deviation > read(Level, plan.levels, buffers, index).most_deviation).to(I64)
         with when(level < plan.level_count):
-            is_kept = block.transpose(read(Level, plan.levels, buffers, level).allowance)
+            first = read(Level, plan.levels, buffers, level)
+            pull = mean * deviation >> jit.select(first.length == SHORTEST_CHAIN, *_PULL_SHIFTS)
+            block.centre.set((mean - pull + 128 >> 8).to(I8))
+            is_kept = block.transpose(first.allowance)
             level.set(jit.select(is_kept, level, plan.level_count))
         for _ in while_(lambda: (length == 0) & (level < plan.level_count)):
             tried = read(Level, plan.levels, buffers, level)
@@ -128,13 +132,13 @@ class _Block:
         self.isa, self.lanes, self.plan, self.scratch = kernel.isa, kernel.isa.lanes, plan, scratch
         self.source, self.pitch, self.rows, self.to_signed = source, pitch, rows, to_signed
         self.groups = rows * plan.depth // GROUP
-        (self.centre, self.deviation), self.outliers = self._sample(), Var(0)
+        self.centre, self.outliers = Var(jit.constant(I8, 0)), Var(0)
 
     def _signed_group(self, row: Value, k: Value) -> Value:
         return ((self.source + (row * self.pitch + k)).load(GROUP) ^ self.to_signed).view(I8)
 
-    def _sample(self) -> tuple[Value, Value]:
-        """The centre, and the mean deviation in 1/256. They affect only speed."""
+    def sample(self) -> tuple[Value, Value]:
+        """The mean of a sample and its mean deviation, in 1/256. They affect only speed."""
         samples, groups, count = jit.stack(I8, _SAMPLES * GROUP), self.plan.depth // GROUP, _SAMPLES * GROUP
         for index in loop(0, _SAMPLES):
             group = (index * 0x9E37 & 0xFFFF) * groups >> 16  # Steps of the golden ratio.
@@ -147,9 +151,7 @@ class _Block:
             return jit.fold(sums.to(I32), Value.__add__).to(I64)
 
         mean = total(lambda codes: codes)
-        deviation = total(lambda codes: abs(codes - (mean + count // 2 >> _log2(count)).to(I16)))
-        pull = jit.minimum(deviation * deviation >> 2 * _log2(count), 1 << _PULL_SHIFT)
-        return (mean - (mean * pull >> _PULL_SHIFT) + count // 2 >> _log2(count)).to(I8), deviation
+        return mean, total(lambda codes: abs(codes - (mean + count // 2 >> _log2(count)).to(I16)))
 
     def _strips(self, is_open: Var) -> Iterator[tuple[Value, Value]]:
         """Yields each strip's first row and its offset among the codes."""

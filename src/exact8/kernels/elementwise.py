@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from exact8 import jit
 from exact8.isa import Isa
@@ -74,6 +74,9 @@ class _Place(NamedTuple):
         return [((self.address + first * step).view(type), count) for first, count in runs]
 
 
+_Row: TypeAlias = tuple[list[Pointer], dict[int, Value]]
+"""Where a row starts in each operand, and the values that are known for all of it."""
+
 # The last 2 to 4 columns are two pairs of lanes, which may overlap.
 _PAIRS = 4
 
@@ -122,22 +125,27 @@ class Evaluate(IsaKernel):
                 end = columns - ((rest == 1).to(I64) if in_pairs else rest)
                 with when(covered < end):
                     splats = _splat(scalars, lanes)
-                    for row in loop(done.get(), done + count):
+
+                    def start_row(row: Value) -> _Row:
                         starts = [
                             operand.data + (offset + (inner + row - done) * operand.row_stride)
                             for operand, offset in zip(operands, offsets, strict=True)
                         ]
                         row_value = _Place(row_values + row * sizes.get("row_value", 0))
-                        known = _splat(self._compute(Varies.BY_ROW, scalars, [*map(_Place, starts)], row_value), lanes)
-                        for column in repeat(covered, end, lanes):
-                            second = jit.minimum(2, end - column - 2) if in_pairs else None
-                            at = [
-                                _Place(start + (first_column + column) * (size if step is None else step), step, second)
-                                for start, (size, step) in zip(starts, column_steps, strict=True)
-                            ]
-                            produced = _Place(sums + (row * pitch + column) * sizes.get("accumulator", 0), None, second)
-                            values = self._compute(Varies.BY_COLUMN, known | splats, at, produced, lanes)
-                            _store(produced if self.in_place else at[-1], values[len(self.instructions) - 1])
+                        of_row = self._compute(Varies.BY_ROW, scalars, [*map(_Place, starts)], row_value)
+                        return starts, _splat(of_row, lanes) | splats
+
+                    for row, (starts, known), column in _cells(
+                        (done.get(), done + count), (covered, end, lanes), start_row
+                    ):
+                        second = jit.minimum(2, end - column - 2) if in_pairs else None
+                        at = [
+                            _Place(start + (first_column + column) * (size if step is None else step), step, second)
+                            for start, (size, step) in zip(starts, column_steps, strict=True)
+                        ]
+                        produced = _Place(sums + (row * pitch + column) * sizes.get("accumulator", 0), None, second)
+                        values = self._compute(Varies.BY_COLUMN, known, at, produced, lanes)
+                        _store(produced if self.in_place else at[-1], values[len(self.instructions) - 1])
                 covered.set(end)
             done += count
 
@@ -157,6 +165,19 @@ class Evaluate(IsaKernel):
             elif index not in values and all(source in values for source in inputs):
                 values[index] = OPERATIONS[operation](self.isa, type, *(values[source] for source in inputs))
         return values
+
+
+def _cells(
+    rows: tuple[Value, Value], columns: tuple[Value, Value, int], start_row: Callable[[Value], _Row]
+) -> Iterator[tuple[Value, _Row, Value]]:
+    """Loops over rows and steps of columns. The few narrow steps at the end go outside, to start fewer loops."""
+    if columns[-1] > _PAIRS:
+        for row in repeat(*rows):
+            started = start_row(row)
+            yield from ((row, started, column) for column in repeat(*columns))
+    else:
+        for column in repeat(*columns):
+            yield from ((row, start_row(row), column) for row in repeat(*rows))
 
 
 def _splat(values: dict[int, Value], lanes: int) -> dict[int, Value]:
