@@ -7,6 +7,7 @@ Every rounding to an integer type that the model has still happens.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -124,7 +125,7 @@ class Dequantized(_Structured):
         """`codes - zero_point`, as int32 or float32."""
         codes = self.codes
         if isinstance(codes, _Rounded) and codes.is_pending and _same_constant(codes.zero_point, self.zero_point):
-            return codes.steps()
+            return codes.steps
         is_zero = self.zero_point.value is not None and not self.zero_point.value.any()
         return codes.to(INT32) if is_zero else codes.to(INT32) - self.zero_point.to(INT32)
 
@@ -166,7 +167,9 @@ class _Rounded(Tensor):
         self._extend(value, stages.finish(value.term(), output))
         self._value, self.zero_point, self._output = value, zero_point, output
 
+    @functools.cached_property
     def steps(self) -> Tensor:
+        """One tensor for all readers, so that they are seen to follow from the same codes."""
         codes = self._output.codes
         assert codes
         lowest, highest = (limit - codes.zero_point for limit in codes.limits)

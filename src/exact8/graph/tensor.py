@@ -20,6 +20,7 @@ from exact8.jit import Type
 from exact8.kernels import operations  # noqa: F401  Registers what formulas may use.
 from exact8.kernels.elementwise import Evaluator, elementwise_step, output_stage
 from exact8.kernels.formula import Term, linearize
+from exact8.kernels.tables import with_tables
 from exact8.kernels.transpose import transpose_step
 from exact8.kernels.view import View
 from exact8.numerics import Array, DType, Shape
@@ -161,12 +162,13 @@ class Tensor:
         trace = Trace.current()
         if self._producer and out.shape != self.shape:
             self.stored()
+        term = with_tables(trace.isa, self._term) if self._term and out.size else self.term()
         if out.size and self._producer:
-            stage = output_stage(trace.isa, _transposed(self.term(), self._order), out.transpose(self._order))
+            stage = output_stage(trace.isa, _transposed(term, self._order), out.transpose(self._order))
             step = self._producer.step(stage)
             trace.add(step, self._producer.label, self._origin)
         elif out.size:
-            _add_elementwise_step(self.term(), out, self._origin if self._term else None)
+            _add_elementwise_step(term, out, self._origin if self._term else None)
         if self._term is not None and out.shape == self.shape:
             self._view, self._term, self._producer, self._cost = out, None, None, 0
 

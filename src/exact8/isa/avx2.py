@@ -34,6 +34,19 @@ def _widen(pairs: Value) -> Value:
     return _multiply_word_pairs(pairs, jit.constant(I16.x(16), 1))
 
 
+def look_up_32(table: Pointer, indices: Value) -> Value:
+    """A shuffle reads 16 bytes by the low four bits, and gives zero if the top bit is set. The rest select."""
+
+    def shuffled(row: int, control: Value) -> Value:
+        return jit.intrinsic("x86.avx2.pshuf.b", U8.x(32), jit.concatenate([(table + 16 * row).load(16)] * 2), control)
+
+    rows = [shuffled(row, indices) | shuffled(row + 8, indices ^ 0x80) for row in range(8)]
+    for bit in (4, 5, 6):
+        is_set = (indices.view(I16) << 7 - bit).view(I8) < 0
+        rows = [jit.select(is_set, odd, even) for even, odd in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0]
+
+
 def _broadcast_group(row: Pointer) -> Value:
     return row.view(I32).load().splat(8).view(I8)
 
@@ -140,6 +153,9 @@ class Avx2(Isa):
         # Packing works within each half of the register. One permutation undoes both rounds of it.
         quads = packed.view(I32)
         return jit.shuffle(quads, quads, [0, 4, 1, 5, 2, 6, 3, 7]).view(codes)
+
+    def look_up(self, table: Pointer, indices: Value) -> Value:
+        return look_up_32(table, indices) if indices.type.lanes == 32 else super().look_up(table, indices)
 
     def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         return _multiply_byte_pairs(unsigned, signed)

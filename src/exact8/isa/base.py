@@ -118,6 +118,12 @@ class Isa(ABC):
         """int32 to the nearest value of an 8-bit type."""
         return jit.clamp(value, *codes.limits).to(codes)
 
+    def look_up(self, table: Pointer, indices: Value) -> Value:
+        """For uint8 indices into 256 bytes."""
+        return jit.concatenate(
+            [table[index] for index in indices.split(1)] if indices.type.lanes > 1 else [table[indices]]
+        )
+
     def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         """Multiply uint8 by int8 lanes, and add each pair of neighbouring products, whose sum fits int16."""
         products = unsigned.to(I16) * signed.to(I16)

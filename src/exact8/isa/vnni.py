@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from exact8 import jit
 from exact8.jit import I32, Pointer, Target, Value
 
-from .avx2 import X86_64_V3, Avx2
+from .avx2 import X86_64_V3, Avx2, look_up_32
 from .base import Dot, Isa
 
 
@@ -61,3 +61,8 @@ class Avx512Vnni(Isa):
     def target(self) -> Target:
         avx512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni")
         return Target("x86_64", "x86-64-v4", (*X86_64_V3, *avx512))
+
+    def look_up(self, table: Pointer, indices: Value) -> Value:
+        if indices.type.lanes < 32:
+            return super().look_up(table, indices)
+        return jit.concatenate([look_up_32(table, half) for half in indices.split(32)])

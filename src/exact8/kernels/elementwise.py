@@ -74,7 +74,7 @@ class _Place(NamedTuple):
         return [((self.address + first * step).view(type), count) for first, count in runs]
 
 
-_Row: TypeAlias = tuple[list[Pointer], dict[int, Value]]
+_Row: TypeAlias = tuple[list[Pointer], dict[int, Any]]
 """Where a row starts in each operand, and the values that are known for all of it."""
 
 # The last 2 to 4 columns are two pairs of lanes, which may overlap.
@@ -104,7 +104,7 @@ class Evaluate(IsaKernel):
         columns: Value, sums: Pointer, pitch: Value, row_values: Pointer,
     ) -> None:  # fmt: skip
         layout = read(_Layout, arguments, buffers)
-        types = [type for operation, type, _ in self.instructions if operation == "load"]
+        types = [type for operation, type, _ in self.instructions if operation in ("load", "table")]
         types.append(self.instructions[-1][1])
         operands = [read(_Operand, layout.operands, buffers, index) for index in range(len(types))]
         column_steps = [
@@ -150,8 +150,8 @@ class Evaluate(IsaKernel):
             done += count
 
     def _compute(
-        self, level: Varies, known: dict[int, Value], operands: Sequence[_Place], produced: _Place, lanes: int = 1
-    ) -> dict[int, Value]:
+        self, level: Varies, known: dict[int, Any], operands: Sequence[_Place], produced: _Place, lanes: int = 1
+    ) -> dict[int, Any]:
         """Add every value that can be had at this level. `produced` holds the row value or the accumulators."""
         values, loads = dict(known), zip(operands, self.operands_vary, strict=True)
         for index, (operation, type, inputs) in enumerate(self.instructions):
@@ -159,6 +159,8 @@ class Evaluate(IsaKernel):
                 address, varies = next(loads)
                 if min(varies, Varies.BY_COLUMN) == level:
                     values[index] = _load(address, type, lanes)
+            elif operation == "table":
+                values.setdefault(index, next(loads)[0].address)
             elif not inputs:
                 if level == (Varies.BY_ROW if operation == "row_value" else Varies.BY_COLUMN):
                     values[index] = _load(produced, type, lanes)
@@ -180,8 +182,8 @@ def _cells(
             yield from ((row, start_row(row), column) for row in repeat(*rows))
 
 
-def _splat(values: dict[int, Value], lanes: int) -> dict[int, Value]:
-    return {index: value.splat(lanes) for index, value in values.items()}
+def _splat(values: dict[int, Any], lanes: int) -> dict[int, Any]:
+    return {index: value if isinstance(value, Pointer) else value.splat(lanes) for index, value in values.items()}
 
 
 def _outer_offsets(layout: Any, outer: Value, operands: int) -> list[Var]:

@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, I32, Type, Value
+from exact8.jit import F16, F32, I32, U8, Pointer, Type, Value
+from exact8.numerics import Array
 
 from .view import View
 
@@ -48,6 +49,11 @@ class Term:
         with np.errstate(over="ignore", under="ignore"):
             return Term("load", type, (), View.of(np.asarray(values).astype(f"{type.kind}{type.size}", order="C")))
 
+    @staticmethod
+    def table(values: Array) -> Term:
+        """The 256 bytes for `look_up`. Its view is of the first, so that it is the same for every element."""
+        return Term("table", U8, (), View.of(values[0, ...]))
+
     def apply(self, operation: str, *others: TermLike, type: Type | None = None) -> Term:
         """An operation on this term and others. Arrays among them become constants of this term's type."""
         terms = (other if isinstance(other, Term) else Term.constant(other, self.type) for other in others)
@@ -77,9 +83,16 @@ class Term:
     def with_views(self, change: Callable[[View], View]) -> Term:
         """The same formula on changed operands."""
         changed: dict[Term, Term] = {}
-        for term in _in_order(self):
+        for term in in_order(self):
             inputs = tuple([changed[source] for source in term.inputs])
             changed[term] = Term(term.operation, term.type, inputs, term.view and change(term.view))
+        return changed[self]
+
+    def replacing(self, old: Term, new: Term) -> Term:
+        changed = {old: new}
+        for term in in_order(self):
+            inputs = tuple([changed[source] for source in term.inputs])
+            changed.setdefault(term, Term(term.operation, term.type, inputs, term.view))
         return changed[self]
 
 
@@ -97,7 +110,7 @@ Instruction: TypeAlias = tuple[str, Type, tuple[int, ...]]
 """An operation, its result's type, and the positions of its inputs."""
 
 
-def _in_order(result: Term) -> dict[Term, int]:
+def in_order(result: Term) -> dict[Term, int]:
     """Each term once, after its inputs."""
     positions: dict[Term, int] = {}
 
@@ -112,8 +125,8 @@ def _in_order(result: Term) -> dict[Term, int]:
 
 
 def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:
-    """The terms in an order that ends with `result`, and the view of each load in that order."""
-    positions = _in_order(result)
+    """The terms in an order that ends with `result`, and the view of each load and table in that order."""
+    positions = in_order(result)
     instructions = [(term.operation, term.type, tuple(map(positions.__getitem__, term.inputs))) for term in positions]
     return tuple(instructions), [term.view for term in positions if term.view is not None]
 
@@ -142,6 +155,11 @@ def convert(isa: Isa, type: Type, x: Value) -> Value:
     if type == F16:
         return isa.narrow_half(x).view(F16)
     return isa.widen_half(x.view(jit.U16)) if x.type.element == F16 else x.to(type)
+
+
+@operation
+def look_up(isa: Isa, _: Type, index: Value, table: Pointer) -> Value:
+    return isa.look_up(table, index)
 
 
 @operation

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +47,10 @@ class View:
                 return False
             stride *= size
         return True
+
+    def scalar(self) -> Any:
+        """The first element of memory that exists now."""
+        return np.frombuffer(ctypes.string_at(self.ref.offset, self.dtype.itemsize), self.dtype)[0]
 
     def strides_in(self, shape: Shape) -> Shape:
         """Its strides when it is broadcast to `shape`."""
