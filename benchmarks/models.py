@@ -150,12 +150,15 @@ def accuracy(data: Data, rounds: int) -> None:
 
 
 def footprint(data: Data, rounds: int) -> None:
-    def probe(engine: str, path: Path, feeds: dict[str, np.ndarray], cache: str, runs: int = 3) -> dict[str, float]:
+    def probe(
+        engine: str, path: Path, feeds: dict[str, np.ndarray], cache: str, runs: int = 3, *flags: str
+    ) -> dict[str, float]:
         np.savez(Path(cache) / "feeds.npz", **feeds)
         command = [sys.executable, Path(__file__).with_name("probe.py"), engine, path, f"{cache}/feeds.npz", str(runs)]
-        return json.loads(subprocess.check_output(command, env=os.environ | {"EXACT8_CACHE": cache}))
+        return json.loads(subprocess.check_output([*command, *flags], env=os.environ | {"EXACT8_CACHE": cache}))
 
-    print_header(["Model", "Load cold, s", "Load warm, s", "Peak MB, cold", "Peak MB, warm", "ONNX Runtime's peak MB"])
+    peaks = ["Peak MB, cold", "Warm", "Mapped, cold", "Mapped, warm", "ONNX Runtime's"]
+    print_header(["Model", "Load cold, s", "Load warm, s", *peaks])
     for name, variant in [
         ("resnet50", "qdq"),
         ("resnet50", "float"),
@@ -166,9 +169,10 @@ def footprint(data: Data, rounds: int) -> None:
         path, feeds = data.path(name, variant), data.batch(name, 1, 128)
         with tempfile.TemporaryDirectory() as cache:
             cold, warm, peer = (probe(engine, path, feeds, cache) for engine in ("exact8", "exact8", "onnxruntime"))
-        print_row(
-            [f"{name} {variant}", cold["load"], warm["load"], *(round(run["peak"]) for run in (cold, warm, peer))]
-        )
+        with tempfile.TemporaryDirectory() as cache:
+            mapped = [probe("exact8", path, feeds, cache, 3, "memory_map") for _ in ("cold", "warm")]
+        megabytes = [round(run["peak"]) for run in (cold, warm, *mapped, peer)]
+        print_row([f"{name} {variant}", cold["load"], warm["load"], *megabytes])
 
     print_header(["MiniLM, 10,000 runs of varying shape", "MB after 1,000", "MB after 10,000"])
     with tempfile.TemporaryDirectory() as cache:

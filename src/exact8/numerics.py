@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +15,8 @@ Shape: TypeAlias = tuple[int, ...]
 Rounding: TypeAlias = Literal["half_even", "half_away"]
 
 INT32_MAX = 2**31 - 1
+MAX_RANK = 32
+MAX_ELEMENTS = 1 << 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,3 +59,7 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
+
+
+def row_count(shape: Shape) -> int:
+    return math.prod(shape[:-1])

@@ -39,6 +39,9 @@ class InferenceSession:
 
     The thread count is `threads`, else `sess_options.intra_op_num_threads`, else `EXACT8_THREADS`, else the CPUs
     that this process may use. Many threads may call a session at once. Its pickle holds the whole model.
+
+    With `memory_map`, an ONNX model's files are mapped rather than copied, which saves their size in memory. They
+    must then not be written to while the session lives: the system ends a process whose mapped file has shrunk.
     """
 
     def __init__(
@@ -51,12 +54,13 @@ class InferenceSession:
         threads: int | None = None,
         inputs: Iterable[str] | None = None,
         outputs: Iterable[str] | None = None,
+        memory_map: bool = False,
     ) -> None:
         self._options = copied_options(sess_options)
         check_providers(providers, provider_options)
         self._threads = threads if threads is not None else self._options.intra_op_num_threads or None
         count = resolve_threads(self._threads)
-        self._source = open_source(path_or_bytes, data_folder(self._options))
+        self._source = open_source(path_or_bytes, data_folder(self._options), memory_map=memory_map)
         self._ends = _names("inputs", inputs), _names("outputs", outputs)
         self._loaded = _LoadedModel(self._source, count, *self._ends)
 
@@ -125,7 +129,7 @@ class _LoadedModel:
             port.name: replace(port, shape=port.shape or None) for port in (*graph.inputs, *self.model.overridable)
         }
         self._positions = {port.name: position for position, port in enumerate(graph.outputs)}
-        build = functools.partial(_engine, graph, self._ports, threads)
+        build = functools.partial(_engine, graph, self._ports, threads, source)
         try:
             self.engine = build(frozenset())
         except ModelError as error:
@@ -185,13 +189,15 @@ def read_source(source: Source, inputs: Sequence[str], outputs: Sequence[str]) -
     from exact8.tf.graphdef import read_graphdef  # An ONNX model need not wait for this.
 
     try:
-        graph, overridable = read_graphdef(source.data, source.is_text_graphdef, inputs, outputs)
+        graph, overridable = read_graphdef(bytes(source.data), source.is_text_graphdef, inputs, outputs)
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from None
     return Model(graph, overridable, ModelMetadata("tensorflow", "", "", "", "", 0, {}))
 
 
-def _engine(graph: Graph, ports: Mapping[str, Port], threads: int, overridden: frozenset[str]) -> Engine:
+def _engine(
+    graph: Graph, ports: Mapping[str, Port], threads: int, source: Source, overridden: frozenset[str]
+) -> Engine:
     constants = {name: array for name, array in graph.constants.items() if name not in overridden}
     inputs = [port for name, port in ports.items() if name not in constants]
-    return Engine(replace(graph, constants=constants, inputs=inputs), threads)
+    return Engine(replace(graph, constants=constants, inputs=inputs), threads, source.release_pages)

@@ -19,12 +19,12 @@ from exact8.kernels.pooling import FloatDepthwise
 from exact8.kernels.sliding import sliding_step
 from exact8.kernels.view import View
 from exact8.kernels.window import Window
-from exact8.numerics import Array, Shape
+from exact8.numerics import Array, Shape, row_count
 from exact8.runtime import Ref
 
 from . import products
 from .movement import gather
-from .products import Codes, row_count
+from .products import Codes
 from .quantized import Dequantized
 from .tensor import FLOAT32, INT32, Producer, Tensor, require
 from .trace import Label, Trace

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,11 +45,11 @@ class _FoldedBytes:
 
 
 class Engine:
-    def __init__(self, graph: Graph, threads: int) -> None:
+    def __init__(self, graph: Graph, threads: int, after_packing: Callable[[], None] | None = None) -> None:
         """Raises a ModelError that names everything in the graph that is not supported."""
         check_support(graph)
         with default_floats():
-            self._prepare(graph, Shared(current_isa(), threads))
+            self._prepare(graph, Shared(current_isa(), threads, after_packing))
 
     def _prepare(self, graph: Graph, shared: Shared) -> None:
         graph = simplify(graph, shared)

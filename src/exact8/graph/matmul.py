@@ -14,11 +14,11 @@ from exact8.kernels.gemm import Activations, Operand, batch_planes, gemm_step
 from exact8.kernels.packing import PackedWeights
 from exact8.kernels.reduction import Reduction
 from exact8.kernels.view import View
-from exact8.numerics import Array, Shape
+from exact8.numerics import Array, Shape, row_count
 from exact8.runtime import Step
 
 from . import products
-from .products import Codes, row_count
+from .products import Codes
 from .quantized import Dequantized
 from .reductions import reduce
 from .tensor import FLOAT32, INT32, Producer, Tensor, broadcast_shapes, require

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -167,7 +166,3 @@ def _counts_in_steps(bias: Dequantized, a_scale: Tensor, b_scale: Tensor) -> boo
     if a_scale.value is None or b_scale.value is None:
         return False
     return bool(np.all(scale == a_scale.value * b_scale.value))
-
-
-def row_count(shape: Shape) -> int:
-    return math.prod(shape[:-1])

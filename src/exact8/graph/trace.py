@@ -14,7 +14,7 @@ import numpy as np
 from exact8.isa import Isa
 from exact8.kernels.gather import Fault
 from exact8.kernels.view import View
-from exact8.numerics import DType, Shape
+from exact8.numerics import MAX_RANK, DType, Shape
 from exact8.runtime import Slabs, Step, argument, physical_memory, temporary
 
 from .model import Node
@@ -22,7 +22,6 @@ from .model import Node
 Kind: TypeAlias = Literal["int8", "float", "integer", "numpy"]
 T = TypeVar("T")
 
-MAX_RANK = 32
 MAX_BYTES = physical_memory() // 2
 """For any one tensor, and for all that a run keeps at once."""
 
@@ -43,6 +42,8 @@ class Shared:
 
     isa: Isa
     threads: int
+    after_packing: Callable[[], None] | None = None
+    """Called when some of the model's weights have a packed copy."""
     packed: dict[Hashable, Any] = field(default_factory=dict)
     slabs: Slabs = field(default_factory=Slabs)
 
@@ -51,7 +52,7 @@ class Trace:
     """Its program's arguments are the status words, the inputs, and then the outputs."""
 
     def __init__(self, shared: Shared, least_rows: int = 1) -> None:
-        self.isa, self.threads, self._packed, self._slabs = shared.isa, shared.threads, shared.packed, shared.slabs
+        self.isa, self.threads, self._shared = shared.isa, shared.threads, shared
         self.least_rows = least_rows
         """Weights are tuned for at least this many rows, where the traced shapes are only a guess."""
         self.node: Node | None = None
@@ -111,10 +112,13 @@ class Trace:
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Computed once for the model. The key must cover everything that the result depends on."""
-        if key not in self._packed:
-            with self._slabs.serving():
-                self._packed[key] = make()
-        result: T = self._packed[key]
+        shared = self._shared
+        if key not in shared.packed:
+            with shared.slabs.serving():
+                shared.packed[key] = make()
+            if shared.after_packing:
+                shared.after_packing()
+        result: T = shared.packed[key]
         return result
 
 

@@ -14,16 +14,13 @@ from exact8.kernels.pooling import Pool
 from exact8.kernels.reduction import Reduction
 from exact8.kernels.sliding import sliding_step
 from exact8.kernels.view import View
-from exact8.kernels.window import Pair, Window
+from exact8.kernels.window import MAX_GEOMETRY, Pair, Window
 from exact8.numerics import Shape
 from exact8.runtime import Ref
 
 from .model import quoted
 from .tensor import Producer, Tensor
 from .trace import Label, Trace
-
-MAX_GEOMETRY = 1 << 24
-"""The largest stride, dilation or padding, and the most taps in a window."""
 
 
 class Slide(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import I8, I16, I32, I64, U8, U16, Pointer, Value, Var, loop, repeat, strips
+from exact8.jit import I8, I16, I32, I64, U16, Pointer, Value, Var, loop, repeat, strips
 from exact8.numerics import Array, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, read
 

@@ -17,6 +17,9 @@ from .view import View
 
 Pair: TypeAlias = tuple[int, int]
 
+MAX_GEOMETRY = 1 << 24
+"""The largest stride, dilation or padding, and the most taps in a window."""
+
 
 class Axis(NamedTuple):
     """The window along one axis of an image. Only `stride_bytes` is not in pixels."""

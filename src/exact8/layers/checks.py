@@ -13,14 +13,12 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from exact8.numerics import INT32_MAX, Array, Codes, DType, Quantization, Shape
+from exact8.numerics import INT32_MAX, MAX_ELEMENTS, MAX_RANK, Array, Codes, DType, Quantization, Shape
 
 UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 BYTES = (UINT8, INT8)
 
-MAX_RANK = 32
-MAX_ELEMENTS = 1 << 40
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FLOAT32_TINIEST = 2.0**-149
 

@@ -17,7 +17,7 @@ from exact8.kernels import stages
 from exact8.kernels.convolution import ConvolutionWeights, pack_convolution
 from exact8.kernels.elementwise import output_stage
 from exact8.kernels.formula import Term
-from exact8.kernels.window import Pair, Window
+from exact8.kernels.window import MAX_GEOMETRY, Pair, Window
 from exact8.numerics import Array, Codes, Quantization
 from exact8.runtime import Ref, Step
 
@@ -25,9 +25,6 @@ from . import checks
 from .checks import BYTES, INT32, TensorInfo, TensorLike
 from .layer import Job, Layer, Verdict, argument_view, verdict
 from .options import OutputOptions, check_bias, check_headroom
-
-MAX_GEOMETRY = 1 << 24
-"""The largest stride, dilation or padding."""
 
 
 @dataclass(frozen=True, eq=False)

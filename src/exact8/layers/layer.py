@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self, TypeAlias
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from exact8.isa import Isa
 from exact8.kernels.view import View
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import Array, DType, Shape, row_count
 from exact8.runtime import Program, Step, argument, default_floats, resolve_threads
 
 from . import checks
@@ -59,10 +58,6 @@ class Job:
 
 def argument_view(index: int, info: TensorInfo) -> View:
     return View.dense(argument(index), info.dtype, info.shape)
-
-
-def row_count(shape: Shape) -> int:
-    return math.prod(shape[:-1])
 
 
 class Layer:

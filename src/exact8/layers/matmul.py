@@ -16,12 +16,12 @@ from exact8.kernels.gemm import Activations, batch_planes, gemm_step
 from exact8.kernels.packing import PackedWeights, pack_weights
 from exact8.kernels.product import Product
 from exact8.kernels.view import View
-from exact8.numerics import Array, Codes, Quantization, Shape
+from exact8.numerics import MAX_RANK, Array, Codes, Quantization, Shape, row_count
 from exact8.runtime import Step, argument
 
 from . import checks
-from .checks import BYTES, MAX_RANK, TensorInfo, TensorLike
-from .layer import Job, Layer, Verdict, row_count, verdict
+from .checks import BYTES, TensorInfo, TensorLike
+from .layer import Job, Layer, Verdict, verdict
 from .options import OutputOptions, check_bias, check_headroom
 
 

@@ -19,12 +19,12 @@ from exact8.kernels.packing import PackedWeights, pack_weights
 from exact8.kernels.product import Product
 from exact8.kernels.symmetric import quantize_rows_step
 from exact8.kernels.view import View
-from exact8.numerics import Array, Codes, Quantization
+from exact8.numerics import Array, Codes, Quantization, row_count
 from exact8.runtime import Step, argument, temporary
 
 from . import checks
 from .checks import FLOAT16, FLOAT32, INT8, TensorInfo, TensorLike
-from .layer import Job, Layer, Verdict, argument_view, row_count, verdict
+from .layer import Job, Layer, Verdict, argument_view, verdict
 from .options import check_bias
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from exact8.graph.model import ModelError, quoted
 
 from .schema import ModelProto
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+
+Contents: TypeAlias = bytes | mmap.mmap
 
 MAX_MODEL_BYTES = 2**31 - 1
 """Protobuf's limit."""
@@ -46,11 +49,31 @@ class Source:
 
     label: str
     """What messages call it."""
-    data: bytes = field(repr=False)
+    data: Contents = field(repr=False)
     folders: tuple[Path, ...] = ()
     """External data is looked up in the first, and must lie inside one of them once links are resolved."""
-    _by_location: dict[str, bytes] = field(default_factory=dict, repr=False)
-    _by_file: dict[tuple[int, int] | str, bytes] = field(default_factory=dict, repr=False)
+    maps_files: bool = False
+    """If set, the files must stay as they are."""
+    _by_location: dict[str, Contents] = field(default_factory=dict, repr=False)
+    _by_file: dict[tuple[int, int] | str, Contents] = field(default_factory=dict, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With copies of what is mapped, one for each file."""
+        copies = {id(data): bytes(data) for data in (self.data, *self._by_file.values())}
+        tables = {name: vars(self)[name].items() for name in ("_by_location", "_by_file")}
+        copied = {name: {key: copies[id(data)] for key, data in items} for name, items in tables.items()}
+        return vars(self) | copied | {"data": copies[id(self.data)], "maps_files": False}
+
+    @property
+    def nbytes(self) -> int:
+        """With the external data that has been read."""
+        return len(self.data) + sum(map(len, self._by_file.values()))
+
+    def release_pages(self) -> None:
+        """Take what is mapped out of this process's memory, until it is next read."""
+        for data in (self.data, *self._by_file.values()):
+            if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                data.madvise(mmap.MADV_DONTNEED)
 
     @property
     def is_text_graphdef(self) -> bool:
@@ -61,7 +84,7 @@ class Source:
         """Whether it is TensorFlow's format, not ONNX."""
         return self.is_text_graphdef or bool(_BINARY_GRAPHDEF.match(self.data))
 
-    def external(self, location: str) -> bytes:
+    def external(self, location: str) -> Contents:
         if location not in self._by_location:
             self._by_location[location] = self._read_external(location)
         return self._by_location[location]
@@ -71,7 +94,7 @@ class Source:
         """Those that have been read so far."""
         return [self.folders[0] / location for location in self._by_location]
 
-    def _read_external(self, location: str) -> bytes:
+    def _read_external(self, location: str) -> Contents:
         subject = f"the external data file {quoted(location)}"
         if not self.folders:
             raise ModelError(f"{subject} cannot be found from a model in memory: pass the model's path")
@@ -84,7 +107,7 @@ class Source:
                 raise ModelError(f"{subject} is not a regular file")
             identity = (status.st_dev, status.st_ino) if status.st_ino else str(path)
             if identity not in self._by_file:
-                self._by_file[identity] = path.read_bytes()
+                self._by_file[identity] = _contents(path, self.maps_files)
         except ModelError:
             raise
         except FileNotFoundError:
@@ -92,29 +115,29 @@ class Source:
         except (OSError, ValueError, MemoryError) as error:
             reason = error.strerror if isinstance(error, OSError) else str(error) or "out of memory"
             raise ModelError(f"{subject} cannot be read: {reason}") from None
-        if self._by_file[identity].startswith(_LFS_SIGNATURE):
+        if _has(self._by_file[identity], _LFS_SIGNATURE):
             raise ModelError(f"{subject} {_LFS_ADVICE}")
         return self._by_file[identity]
 
 
-def open_source(model: ModelLike, data_folder: str | None = None) -> Source:
+def open_source(model: ModelLike, data_folder: str | None = None, *, memory_map: bool = False) -> Source:
     """`data_folder` holds the external data of a model that is given in memory."""
     if isinstance(model, str | os.PathLike):
-        source = _open_file(Path(os.fsdecode(model)))
+        source = _open_file(Path(os.fsdecode(model)), memory_map)
     else:
         folders = (Path(os.path.realpath(data_folder)),) if data_folder else ()
-        source = Source("the model", _serialized(model), folders)
+        source = Source("the model", _serialized(model), folders, memory_map)
     if not source.data:
         raise ModelError(f"{source.label} is empty")
     for offset, signature, advice in _OTHER_FORMATS:
-        if source.data.startswith(signature, offset):
+        if _has(source.data, signature, offset):
             raise ModelError(f"{source.label}: {advice}")
     if _SAVED_MODEL.match(source.data):
         raise ModelError(f"{source.label} {_SAVED_MODEL_ADVICE}")
     return source
 
 
-def _open_file(path: Path) -> Source:
+def _open_file(path: Path, memory_map: bool) -> Source:
     label = quoted(str(path), limit=400)
     size = path.stat().st_size
     if path.is_dir():
@@ -126,7 +149,18 @@ def _open_file(path: Path) -> Source:
     if size > MAX_MODEL_BYTES:
         raise ModelError(f"{label}: {_TOO_LARGE}")
     # In Hugging Face's cache the model and its data are both links into one other folder.
-    return Source(label, path.read_bytes(), (path.parent.resolve(), path.resolve().parent))
+    return Source(label, _contents(path, memory_map), (path.parent.resolve(), path.resolve().parent), memory_map)
+
+
+def _contents(path: Path, memory_map: bool) -> Contents:
+    if not memory_map or not path.stat().st_size:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _has(data: Contents, signature: bytes, offset: int = 0) -> bool:
+    return data[offset : offset + len(signature)] == signature
 
 
 def _serialized(model: object) -> bytes:

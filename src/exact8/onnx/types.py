@@ -9,12 +9,9 @@ import numpy as np
 
 from exact8.graph.model import ModelError, Port, quoted
 from exact8.graph.ports import type_name as type_name
-from exact8.numerics import DType
+from exact8.numerics import MAX_ELEMENTS, MAX_RANK, DType
 
 from .schema import TensorProto, ValueInfoProto, text
-
-MAX_RANK = 32
-MAX_ELEMENTS = 2**40
 
 DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: np.dtype(np.float32),

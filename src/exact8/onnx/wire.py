@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from exact8.graph.model import ModelError
 
 from .schema import GraphProto, ModelProto, TensorProto
+from .source import Contents
 
 MIN_VIEW_BYTES = 1024
 """A smaller initializer is left to protobuf."""
@@ -17,7 +18,7 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _DAMAGED = "the data is truncated, damaged, or not an ONNX model"
 
 
-def parse(data: bytes) -> tuple[ModelProto, list[memoryview | None]]:
+def parse(data: Contents) -> tuple[ModelProto, list[memoryview | None]]:
     """The model, and for each initializer of its main graph the `raw_data` that was cut out of it, if any."""
     cuts: list[memoryview | None] = []
 

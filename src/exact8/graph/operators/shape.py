@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from exact8.numerics import Array
+from exact8.numerics import MAX_RANK, Array
 
 from .. import movement
 from ..registry import operator
 from ..tensor import INT64, Tensor, broadcast_shapes, normalize_axis
-from ..trace import MAX_RANK, check_size
+from ..trace import check_size
 
 
 def integers(name: str, values: Array) -> list[int]:

@@ -18,7 +18,7 @@ from exact8.isa import current_isa
 from exact8.numerics import Array
 from exact8.onnx.feeds import checked_feeds, listed
 from exact8.onnx.reader import Model, read_model
-from exact8.onnx.source import Source, open_source
+from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
 
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, Histogram, LayerError, ModelFacts, OutputError
@@ -97,15 +97,9 @@ def compare_models(
     return replace(comparison, layers=layers)
 
 
-class _WeighedSource(Source):
-    def size(self) -> int:
-        """With the external data that has been read."""
-        return len(self.data) + sum(map(len, self._by_file.values()))
-
-
 def _read(path: Path) -> tuple[Model, int]:
-    source = _WeighedSource(**vars(open_source(path)))
-    return read_model(source), source.size()
+    source = open_source(path)
+    return read_model(source), source.nbytes
 
 
 def _check_ports(float_graph: Graph, int8_graph: Graph) -> None:

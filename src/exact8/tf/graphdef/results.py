@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from exact8.graph.model import ModelError, Port
-from exact8.graph.trace import MAX_RANK
+from exact8.numerics import MAX_RANK
 
 from .arithmetic import COMPARISONS
 from .schema import Message, attribute_value, sizes_of

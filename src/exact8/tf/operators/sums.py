@@ -15,8 +15,9 @@ from exact8.graph.products import Codes
 from exact8.graph.reductions import reduce
 from exact8.graph.tensor import INT32, INT64, Tensor
 from exact8.graph.trace import Trace, check_size
-from exact8.graph.windows import MAX_GEOMETRY, Slide, slides_of, window_of
+from exact8.graph.windows import Slide, slides_of, window_of
 from exact8.kernels.reduction import Reduction
+from exact8.kernels.window import MAX_GEOMETRY
 from exact8.layers import checks
 from exact8.numerics import INT32_MAX, Array, Shape
 
