@@ -13,7 +13,7 @@ import numpy as np
 from exact8.jit import F32
 from exact8.kernels.convolution import convolution_step, is_depthwise, pack_convolution
 from exact8.kernels.formula import accumulator
-from exact8.kernels.gemm import Operand
+from exact8.kernels.operands import Operand
 from exact8.kernels.packing import PackedWeights
 from exact8.kernels.pooling import FloatDepthwise
 from exact8.kernels.sliding import sliding_step

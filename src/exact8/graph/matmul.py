@@ -10,7 +10,8 @@ from exact8.jit import F32
 from exact8.kernels.attention import Stages, attention_step
 from exact8.kernels.elementwise import Evaluator, stage_in_place
 from exact8.kernels.formula import accumulator
-from exact8.kernels.gemm import Activations, Operand, batch_planes, gemm_step
+from exact8.kernels.gemm import gemm_step
+from exact8.kernels.operands import Activations, Operand, batch_planes
 from exact8.kernels.packing import PackedWeights
 from exact8.kernels.reduction import Reduction
 from exact8.kernels.view import View

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import BOOL, I32, Pointer, Value, Var, loop
+from exact8.jit import BOOL, I8, I16, I32, U8, Pointer, Value, Var, loop
 from exact8.kernels.base import IsaKernel
 from exact8.kernels.tiles import multiply_panel
 from exact8.runtime import aligned_empty
@@ -39,7 +39,8 @@ class Roofline(NamedTuple):
     @staticmethod
     def measure(isa: Isa, threads: int, weight_bytes: int) -> Roofline:
         streamed = min(max(1 << weight_bytes.bit_length() >> 1, _CACHED_BYTES), _MAX_STREAM_BYTES)
-        fastest = min(isa.dots, key=lambda dot: dot.cost)
+        has_chains = any(dot.backs_long_chains for dot in isa.dots)
+        fastest = _EndlessChain(isa) if has_chains else min(isa.dots, key=lambda dot: dot.cost)
         rates = [_multiply_rate(isa, fastest), _multiply_rate(isa, isa.float_dot)]
         rates += [_read_rate(isa, streamed), _read_rate(isa, _CACHED_BYTES)]
         return Roofline(*(rate * min(threads, usable_cpus()) for rate in rates))
@@ -47,6 +48,27 @@ class Roofline(NamedTuple):
     def least_seconds(self, work: Work, *, is_float: bool) -> float:
         multiplying = work.products / (self.float_products if is_float else self.integer_products)
         return max(multiplying, work.weight_bytes / self.weight_bytes + work.tensor_bytes / self.tensor_bytes)
+
+
+@dataclass(frozen=True)
+class _EndlessChain(Dot):
+    """What long chains approach: products that are never widened. Its sums mean nothing."""
+
+    isa: Isa
+
+    rows, vectors = 4, 2
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(lanes=self.isa.lanes)
+
+    def load_weights(self, groups: Sequence[Pointer]) -> Value:
+        return groups[0].view(U8).load(self.group * self.lanes)
+
+    def load_activations(self, rows: Sequence[Pointer]) -> Value:
+        return rows[0].view(I32).load().splat(self.lanes).view(I8)
+
+    def multiply_add(self, sums: Value, activations: Value, weights: Value) -> Value:
+        return (sums.view(I16) + self.isa.multiply_byte_pairs(weights, activations)).view(I32)
 
 
 @dataclass(frozen=True)

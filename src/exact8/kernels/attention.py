@@ -5,7 +5,6 @@ Every operation is that of the separate kernels, in the same order, so the bits 
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,9 +15,9 @@ from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import BOOL, F32, I64, U8, Pointer, Value, loop, when
 from exact8.numerics import ceil_div, round_up
-from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
+from exact8.runtime import Ref, Step, read
 
-from .base import IsaKernel, task_size
+from .base import IsaKernel, scratch_offsets, task_size
 from .elementwise import Evaluator, Tile, evaluate
 from .packing import Pack
 from .reduction import VIRTUAL_LANES
@@ -135,7 +134,7 @@ def attention_step(isa: Isa, queries: View, keys: View, values: View, stages: St
     sizes = _Scratch(
         depth * scores_pitch, length * sums_pitch, tile_rows * scores_pitch, tile_rows, tile_rows * sums_pitch
     )
-    *starts, end = itertools.accumulate([round_up(n * F32.size, CACHE_LINE) for n in sizes], initial=SCRATCH_HEADER)
+    *starts, end = scratch_offsets(count * F32.size for count in sizes)
     left, middle, right = (_Matrix(view.ref, *view.shape[-2:], *view.strides[-2:]) for view in operands)
     arguments = _Arguments(
         left, middle, right, Ref.to(offsets), tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from exact8.isa import Isa
 from exact8.jit import Kernel, Target
-from exact8.numerics import ceil_div
+from exact8.numerics import ceil_div, round_up
+from exact8.runtime import CACHE_LINE, SCRATCH_HEADER
 
 # Handing a task to another core costs a few cache misses, and its data has to follow it.
 _MIN_TASK_CYCLES = 8_000
@@ -28,6 +31,11 @@ class IsaKernel(Kernel):
         """Lanes for a loop along contiguous elements: unrolled, then for what is left."""
         lanes = self.isa.lanes
         return (4 * lanes, lanes, 4, 1) if lanes > 8 else (4 * lanes, lanes, 1)
+
+
+def scratch_offsets(sizes: Iterable[int]) -> list[int]:
+    """Where parts of these sizes start in a task's scratch, each on a cache line, and then where they end."""
+    return list(itertools.accumulate([round_up(size, CACHE_LINE) for size in sizes], initial=SCRATCH_HEADER))
 
 
 def task_size(items: int, cycles_each: float, threads: int) -> int:

@@ -13,11 +13,13 @@ It may wrap on the way, since it ends inside int16.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from exact8 import jit
+from exact8.isa import Isa
 from exact8.jit import BOOL, I8, I16, I32, I64, U8, U16, U32, U64, Pointer, Value, Var, loop, when, while_
 from exact8.numerics import round_up
 from exact8.runtime import CACHE_LINE, Ref, read
@@ -34,7 +36,7 @@ OUTLIER_WORDS = 4
 # Two products of 255 by codes that add up to this cannot saturate, and no such code was itself saturated.
 _MAX_CODE = 126
 _EVEN_THEN_ODD = (0, 2, 1, 3)
-_SAMPLES = 64
+_SAMPLES = 256 // GROUP
 # The centre of wide, one-sided codes moves towards the middle, where fewer pairs pass `_MAX_CODE`: by up to
 # their mean deviation for the shortest chains, and by a quarter of it for others, whose limits are tighter.
 _PULL_SHIFTS = 15, 17
@@ -99,16 +101,18 @@ def strip_starts(codes_offset: Value) -> Value:
 
 @dataclass(frozen=True)
 class Centre(IsaKernel):
+    """Fills `scratch` with a centred block."""
+
     def emit(
         self, arguments: Pointer, buffers: Pointer, source: Pointer, pitch: Value, rows: Value, to_signed: Value,
         scratch: Pointer,
     ) -> None:  # fmt: skip
         """Each row can be read to the end of its last group. XOR with `to_signed` makes its codes int8."""
         plan = read(Plan, arguments, buffers)
-        block = _Block(self, plan, source, pitch, rows, to_signed.to(U8), scratch)
+        block = _Block(self.isa, plan, source, pitch, rows, to_signed.to(U8), scratch)
         (mean, deviation), level, length = block.sample(), Var(0), Var(0)
-        for index in loop(0, plan.level_count):
-            level += (deviation > read(Level, plan.levels, buffers, index).most_deviation).to(I64)
+        for each in loop(0, plan.level_count):
+            level += (deviation > read(Level, plan.levels, buffers, each).most_deviation).to(I64)
         with when(level < plan.level_count):
             first = read(Level, plan.levels, buffers, level)
             pull = mean * deviation >> jit.select(first.length == SHORTEST_CHAIN, *_PULL_SHIFTS)
@@ -124,12 +128,12 @@ class Centre(IsaKernel):
 
 
 class _Block:
-    """Emits the passes over one block of rows. Rows past its end repeat the last one."""
+    """Emits the passes over one block of rows. Rows past its end repeat the last one. A strip is 8 rows."""
 
     def __init__(
-        self, kernel: Centre, plan: Any, source: Pointer, pitch: Value, rows: Value, to_signed: Value, scratch: Pointer
+        self, isa: Isa, plan: Any, source: Pointer, pitch: Value, rows: Value, to_signed: Value, scratch: Pointer
     ) -> None:
-        self.isa, self.lanes, self.plan, self.scratch = kernel.isa, kernel.isa.lanes, plan, scratch
+        self.isa, self.lanes, self.plan, self.scratch = isa, isa.lanes, plan, scratch
         self.source, self.pitch, self.rows, self.to_signed = source, pitch, rows, to_signed
         self.groups = rows * plan.depth // GROUP
         self.centre, self.outliers = Var(jit.constant(I8, 0)), Var(0)
@@ -148,7 +152,7 @@ class _Block:
             sums = Var(jit.constant(I16.x(2 * self.lanes), 0))
             for index in loop(0, count, 2 * self.lanes):
                 sums += term((samples + index).load(2 * self.lanes).to(I16))
-            return jit.fold(sums.to(I32), Value.__add__).to(I64)
+            return jit.fold(sums.to(I32), operator.add).to(I64)
 
         mean = total(lambda codes: codes)
         return mean, total(lambda codes: abs(codes - (mean + count // 2 >> _log2(count)).to(I16)))
@@ -176,7 +180,8 @@ class _Block:
     def _take_out(self, top: Value, lane: Value, k: Value, strip: Pointer) -> None:
         (strip + k * self.lanes).view(I32)[lane] = 0
         with when(top + lane < self.rows):
-            codes = self._signed_group(top + lane, k).to(I16) - self.centre.to(I16)
+            has_code = jit.constant(I64.x(GROUP), range(GROUP)) < self.plan.depth - k
+            codes = jit.select(has_code, self._signed_group(top + lane, k).to(I16) - self.centre.to(I16), 0)
             outlier = self._outlier(self.outliers)
             outlier[0], outlier[1] = (top + lane).to(I32), k.to(I32)
             (outlier + 2).view(I16).store(jit.shuffle(codes, codes, _EVEN_THEN_ODD))
@@ -187,14 +192,14 @@ class _Block:
         for index in loop(first, self.outliers.get()):
             outlier = self._outlier(index)
             row, k, codes = outlier[0].to(I64), outlier[1].to(I64), (outlier + 2).view(I16).load(GROUP).to(I8)
-            offset = (
-                (row & -self.lanes) * row_bytes(self.lanes, self.plan.depth) + k * self.lanes + row % self.lanes * GROUP
-            )
-            (self.scratch + (self.plan.codes_at + offset)).view(I8).store(jit.shuffle(codes, codes, _EVEN_THEN_ODD))
+            strip = self.scratch + (self.plan.codes_at + (row & -self.lanes) * row_bytes(self.lanes, self.plan.depth))
+            group = strip + (k * self.lanes + row % self.lanes * GROUP)
+            group.view(I8).store(jit.shuffle(codes, codes, _EVEN_THEN_ODD))
         self.outliers.set(first)
 
     def _outlier(self, index: Value) -> Pointer:
-        return (self.scratch + self.plan.outliers_at).view(I32) + index * OUTLIER_WORDS
+        outliers: Pointer = self.scratch + self.plan.outliers_at
+        return outliers.view(I32) + index * OUTLIER_WORDS
 
     def transpose(self, allowance: Value) -> Value:
         """Write the centred codes, less the groups that could saturate a pair. False if those are too many."""
@@ -207,9 +212,8 @@ class _Block:
                 left = jit.minimum(depth - k, width)
                 has_code = jit.constant(I8.x(width), range(width)) < left.to(I8)
                 has_group = jit.constant(I32.x(lanes), range(0, width, GROUP)) < left.to(I32)
-                signed = [
-                    ((row + k).view(I32).load_where(has_group).view(U8) ^ self.to_signed).view(I8) for row in rows
-                ]
+                loaded = [(row + k).view(I32).load_where(has_group).view(U8) for row in rows]
+                signed = [(codes ^ self.to_signed).view(I8) for codes in loaded]
                 centred = [jit.select(has_code, jit.subtract_saturating(x, self.centre), 0) for x in signed]
                 largest = functools.reduce(jit.maximum, map(self._magnitudes, centred))
                 square = strip + k * lanes

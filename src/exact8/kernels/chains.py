@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from exact8 import jit
-from exact8.isa import Isa
+from exact8.isa import Dot, Isa
 from exact8.jit import I8, I16, I32, I64, U16, Pointer, Value, Var, loop, repeat, strips
 from exact8.numerics import Array, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, read
@@ -30,8 +30,9 @@ OVERRUN_BYTES = CACHE_LINE
 _MAX_LIMIT = 65534
 
 # In the unit of `Dot.cost`. For 32 products: a step, the end of a chain, and an outlier.
-STEP_COST, _END_COST, _OUTLIER_COST = 0.65, 0.8, 2.2
+_STEP_COST, _END_COST, _OUTLIER_COST = 0.65, 0.8, 2.2
 TYPICAL_COST = 0.75
+"""Of chains of a middling length with a few outliers, for rules that cannot see the activations."""
 # For one group of one row: to centre it, and to take it out.
 _CENTRE_COST, _TAKE_OUT_COST = 1.0, 30
 # A level is not tried on codes whose mean deviation is this part of the most that their root mean square may be,
@@ -60,7 +61,7 @@ def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, riva
     vectors = shape[2] / isa.lanes
     centre_cost = centring_cost(isa, rows, shape[2])
     lengths = [length for length in LENGTHS if length < 2 * depth or length == SHORTEST_CHAIN]
-    costs = {length: STEP_COST + _END_COST * ceil_div(depth, length) * GROUP / max(depth, 1) for length in lengths}
+    costs = {length: _STEP_COST + _END_COST * ceil_div(depth, length) * GROUP / max(depth, 1) for length in lengths}
     costs = {length: cost for length, cost in costs.items() if cost + centre_cost < rival_cost}
     if not costs or depth < 2 * GROUP:
         return None
@@ -112,31 +113,31 @@ class _Arguments(NamedTuple):
     plan: Plan
     padded_depth: int
     centre_shift: int
-    negative_sums_at: int
+    column_sums: Ref
+    negative_sums: Ref
     adds_negative_sums: int
 
 
 class ChainRunner(NamedTuple):
     """The two kernels with their arguments. The matmul's record embeds it."""
 
+    is_present: int = False
     centre: Ref = Ref()
     multiply: Ref = Ref()
     arguments: Ref = Ref()
 
 
-def chain_runner(
-    isa: Isa, chains: Chains, rows: int, depths: tuple[int, int], centre_shift: int, negative_sums_at: int
-) -> tuple[ChainRunner, int]:
-    """For blocks of up to this many rows, and the bytes of scratch that it needs.
+def chain_runner(isa: Isa, chains: Chains, rival: Dot, depth: int, sums: Array, rows: int) -> tuple[ChainRunner, int]:
+    """For blocks of up to this many rows, with the bytes of scratch that it needs.
 
-    The sums come out as another strategy's would: for codes that are `centre_shift` above the signed ones,
-    and with the negative weights added if their sums are given, this many words after the column sums.
+    `sums` is as in `PackedWeights`. The results are those that the `rival` gives, so one output stage serves both.
     """
-    depth, padded_depth = depths
     *offsets, end = centring.scratch_layout(isa.lanes, rows, depth, chains.allowance)
-    plan = Plan(chains.levels, chains.level_count, depth, *offsets)
-    arguments = _Arguments(plan, padded_depth, centre_shift, negative_sums_at, negative_sums_at != 0)
-    return ChainRunner(Ref.code(Centre(isa)), Ref.code(MultiplyChains(isa)), Ref.record(arguments)), end
+    arguments = _Arguments(
+        Plan(chains.levels, chains.level_count, depth, *offsets), round_up(depth, rival.depth),
+        rival.activations.limits[0] + 128, Ref.to(sums[0]), Ref.to(sums[1]), rival.adds_negative_weights,
+    )  # fmt: skip
+    return ChainRunner(True, Ref.code(Centre(isa)), Ref.code(MultiplyChains(isa)), Ref.record(arguments)), end
 
 
 @dataclass(frozen=True)
@@ -145,16 +146,19 @@ class MultiplyChains(IsaKernel):
 
     def emit(
         self, arguments: Pointer, buffers: Pointer, scratch: Pointer, rows: Value, block: Pointer, columns: Value,
-        column_sums: Pointer, out: Pointer,
+        first_column: Value, out: Pointer,
     ) -> None:  # fmt: skip
+        """`first_column` counts through all the matrices, each padded to whole panels."""
         args, centred = read(_Arguments, arguments, buffers), read(Centred, scratch, buffers)
-        lanes, channels, width = self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
+        channels, width = _VECTORS * self.isa.lanes, 4 * self.isa.lanes
         # What the centre adds, as a tile of sums for the first chain of each row to build on.
         base = jit.stack(I32, _TILE_HEIGHTS[0] * width)
         for channel in loop(0, columns, channels):
-            totals = column_sums.view(I32) + channel
-            added = totals.load(channels) * (centred.centre + args.centre_shift).to(I32)
-            added += (totals + args.negative_sums_at).load(channels) & -args.adds_negative_sums.to(I32)
+            whole, negative = (
+                (each.view(I32) + (first_column + channel)).load(channels)
+                for each in (args.column_sums, args.negative_sums)
+            )
+            added = whole * (centred.centre + args.centre_shift).to(I32) + (negative & -args.adds_negative_sums.to(I32))
             for row in range(_TILE_HEIGHTS[0]):
                 (base + row * width).store(added)
             panel, sums = block + channel * args.padded_depth, out.view(I32) + channel
@@ -167,9 +171,8 @@ class MultiplyChains(IsaKernel):
         isa, lanes, channels, width = self.isa, self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
         # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
         ahead, fetched = panel + plan.depth * channels, Var(0)
-        fetch_bytes = jit.minimum(
-            jit.constant(I64, _STEPS * GROUP * channels) // jit.maximum(rows >> 2, 1) + 1, CACHE_LINE
-        )
+        passes = jit.maximum(rows // _TILE_HEIGHTS[0], 1)
+        fetch_bytes = jit.minimum((passes + _STEPS * GROUP * channels) // passes, CACHE_LINE)
         row_bytes = centring.row_bytes(lanes, plan.depth)
         all_codes, starts = scratch + plan.codes_at, scratch + plan.starts_at
         for top, height in strips(0, rows, _TILE_HEIGHTS):

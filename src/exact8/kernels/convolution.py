@@ -16,7 +16,8 @@ from . import winograd
 from .depthwise import DepthwiseWeights
 from .elementwise import Evaluator
 from .formula import Term
-from .gemm import Activations, Operand, Plane, gemm_step
+from .gemm import gemm_step
+from .operands import Activations, Operand, Plane
 from .packing import pack_weights
 from .product import Integers, Product
 from .view import View

@@ -16,7 +16,7 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import I8, I16, I32, I64, U8, U16, U32, Pointer, Value, Var, loop, strips, when, while_
 from exact8.numerics import Array, ceil_div, round_up
+from exact8.runtime import Ref
 
 from .base import IsaKernel
 
@@ -36,7 +37,7 @@ _MIN_DEPTH, _MAX_DEPTH = 16, 1 << 16
 _MAX_VECTORS = 2
 
 # For each weight, as a byte: the multipliers that pick the even bytes of a vector, and the odd ones.
-MULTIPLIERS = np.arange(256, dtype=np.uint32)[:, None] * np.array([0x00010001, 0x01000100], np.uint32)
+_MULTIPLIERS = np.arange(256, dtype=np.uint32)[:, None] * np.array([0x00010001, 0x01000100], np.uint32)
 
 # In the unit of `Dot.cost`. The first two are for each vector of rows, as bytes, and each strip of vectors.
 _GROUP_COST = (7.0, 6.0)
@@ -44,6 +45,14 @@ _CHANNEL_COST = (8.0, 8.0)
 _TRANSPOSE_COST = 3.5
 # To copy 32 weights, and to take a group off them.
 COPY_COST, _TRIM_COST = 1.0, 6.0
+
+
+class Tables(NamedTuple):
+    """`Corrections` in a kernel's record."""
+
+    channels: Ref = Ref()
+    groups: Ref = Ref()
+    multipliers: Ref = Ref()
 
 
 class Corrections(NamedTuple):
@@ -57,6 +66,9 @@ class Corrections(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.channels.nbytes + self.groups.nbytes
+
+    def tables(self) -> Tables:
+        return Tables(Ref.to(self.channels), Ref.to(self.groups), Ref.to(_MULTIPLIERS))
 
 
 def estimate_groups(dot: Dot, weights: Array) -> float:
@@ -169,8 +181,9 @@ def copy_signed(dot: Dot, block: Pointer, columns: Value, depth: Value, out: Poi
         (out + offset).store((block + offset).load(size) ^ -128)
 
 
-def take_off(dot: Dot, table: Pointer, groups: Pointer, channels: int, depth: Value, block: Pointer) -> None:
-    """Trim a signed copy of one block by its corrections."""
+def take_off(dot: Dot, tables: Any, table: Pointer, channels: int, depth: Value, block: Pointer) -> None:
+    """Trim a signed copy of one block by its corrections. `table` is its part of `tables.channels`."""
+    groups = tables.groups
     for channel, its_groups in _channels(table, channels):
         first = block + _channel_offset(dot, channel, depth)
         for offset in its_groups:
@@ -224,7 +237,7 @@ def transpose_activations(isa: Isa, codes: Pointer, pitch: Value, rows: Value, d
 
 
 def apply(
-    isa: Isa, table: Pointer, groups: Pointer, multipliers: Pointer, transposed: Pointer, rows: Value, depth: Value,
+    isa: Isa, tables: Any, table: Pointer, transposed: Pointer, rows: Value, depth: Value,
     work: Pointer, sums: Pointer, channels: int,
 ) -> None:  # fmt: skip
     """Set `sums` [rows rounded up to a vector][channels] to the products of one block's corrections."""
@@ -235,7 +248,7 @@ def apply(
             totals = [Var(jit.constant(I32.x(lanes), 0)) for _ in range(width // lanes)]
             for offset in its_groups:
                 for total, products in zip(
-                    totals, _apply_group(isa, groups + offset, multipliers, strip, width), strict=True
+                    totals, _apply_group(isa, tables.groups + offset, tables.multipliers, strip, width), strict=True
                 ):
                     total += products
             for index, total in enumerate(totals):

@@ -99,29 +99,25 @@ class Depthwise(Sliding):
         addresses = [(taps + tap).load_pointer() for tap in range(self.taps or 0)]
         for block in loop(0, (args.channels + (width - 1)) // width):
             channel = jit.minimum(block * width, jit.maximum(args.channels - width, 0))
-            weights, sources = (
-                args.weights.view(I16) + block * tap_count * width,
-                args.sources.view(I64) + block * width,
-            )
+            weights = args.weights.view(I16) + block * tap_count * width
+            sources = args.sources.view(I64) + block * width
             held = [(weights + tap * width).load(2 * width) for tap in range(0, len(addresses), 2)]
             for offset, out in self.along_run(args, sums + channel, pixels):
                 at = offset if self.gathered else (offset + channel).opaque()
                 if self.taps:
                     codes = [self._load(address + at, sources) for address in addresses]
-                    pairs = zip(codes[::2], [*codes[1::2], codes[-1]], held, strict=False)
-                    low, high = (functools.reduce(operator.add, x) for x in zip(*map(self._multiply, *zip(*pairs))))
+                    pairs = map(self._multiply, codes[::2], [*codes[1::2], codes[-1]], held)
+                    total = functools.reduce(operator.add, pairs)
                 else:
-                    low, high = totals = [Var(jit.constant(I32.x(width // 2), 0)) for _ in range(2)]
+                    total = Var(jit.constant(I32.x(width), 0))
                     for tap in loop(0, tap_count, 2):
                         a, b = (self._load((taps + (tap + index)).load_pointer() + at, sources) for index in range(2))
-                        for total, products in zip(
-                            totals, self._multiply(a, b, (weights + tap * width).load(2 * width))
-                        ):
-                            total += products
-                out.store(jit.shuffle(low, high, np.argsort(_interleaved_order(width)).tolist()))
+                        total += self._multiply(a, b, (weights + tap * width).load(2 * width))
+                out.store(jit.shuffle(total, total, np.argsort(_interleaved_order(width)).tolist()))
 
-    def _multiply(self, a: Value, b: Value, weights: Value) -> list[Value]:
-        return list(map(self.isa.multiply_pairs, jit.interleave(a, b), weights.split(self.width)))
+    def _multiply(self, a: Value, b: Value, weights: Value) -> Value:
+        """Two taps. The sums are in interleaved order."""
+        return jit.concatenate([*map(self.isa.multiply_pairs, jit.interleave(a, b), weights.split(self.width))])
 
     def _load(self, pixel: Pointer, sources: Pointer) -> Value:
         codes = pixel.view(self.element)

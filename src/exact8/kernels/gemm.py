@@ -2,34 +2,30 @@
 
 A task takes a block of rows and some blocks of columns. A row is a row of the input, read in place if
 possible, or the patch under one output pixel, copied to scratch. The sums for a block of columns pass
-through a small tile in the first-level cache to the output stage.
+through a small tile in the first-level cache to the output stage. Where the weights have long chains, each
+block of rows is first offered to those.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import BOOL, I32, I64, Pointer, Type, Value, Var, loop, strips, when
-from exact8.numerics import Array, DType, Shape, ceil_div, round_up
-from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
+from exact8.numerics import Array, ceil_div, round_up
+from exact8.runtime import CACHE_LINE, Ref, Step, read
 
 from . import corrections
-from .base import IsaKernel, task_size
+from .base import IsaKernel, scratch_offsets, task_size
 from .chains import ChainRunner, chain_runner
 from .elementwise import Evaluator, Tile, evaluate
+from .operands import Activations, Operand, Plane, activation_shift
 from .packing import PackedWeights, block_channels
 from .tiles import multiply_panel
-from .view import View
-from .window import CopyPatches, Geometry, Patches, Window
+from .window import CopyPatches, Patches
 
 _MAX_BLOCK_ROWS = 128
 # A block's activations are read again for every panel, so they must stay in the second-level cache.
@@ -37,72 +33,7 @@ _BLOCK_BYTES = 256 << 10
 _ROW_MULTIPLE = 8
 # A slice of a panel is read again for every tile of rows, so it must stay in the first-level cache.
 _SLICE_BYTES = 24 << 10
-_ZERO = Ref.to(np.zeros(1, np.uint8))
-_NO_CHAINS = ChainRunner()
-_MULTIPLIERS = Ref.to(corrections.MULTIPLIERS)
-
-
-@dataclass(frozen=True)
-class Activations:
-    """The left operand: the patches of images, or the rows of a matrix."""
-
-    data: Ref
-    dtype: DType
-    geometry: Geometry
-    tap_bytes: int
-    padding: Ref
-    """The byte that stands for zero."""
-
-    @staticmethod
-    def matrix(view: View) -> Activations:
-        """Rows that are contiguous and evenly spaced, as one line of pixels under a window of one."""
-        rows, size = math.prod(view.shape[:-1]), view.shape[-1] * view.dtype.itemsize
-        line = View(view.ref, view.dtype, (1, 1, rows, view.shape[-1]), (0, 0, *view.strides[-2:]))
-        return Activations(view.ref, view.dtype, Window().over(line), size, _ZERO)
-
-    @property
-    def row_bytes(self) -> int | None:
-        """The distance between rows, if they can be read in place."""
-        image_bytes, y, x = self.geometry
-        is_pointwise = all(
-            axis.taps == 1 and axis.padding == 0 and axis.out_size == axis.size and (axis.stride == 1 or axis.size == 1)
-            for axis in (y, x)
-        )
-        line_bytes = x.size * x.stride_bytes
-        is_even = (y.size == 1 or y.stride_bytes == line_bytes) and image_bytes in (0, y.size * line_bytes)
-        return x.stride_bytes if is_pointwise and is_even else None
-
-
-class Plane(NamedTuple):
-    """One product of a batch, or one group of a convolution."""
-
-    input_offset: int
-    matrix: int
-    first_row: int
-    end_row: int
-    out_row: int
-    """Where row 0 and column 0 of this product are in the result."""
-    out_column: int
-
-    @staticmethod
-    def table(*fields: ArrayLike) -> Array:
-        """An array of planes, from a vector of input offsets and a number or a vector for each other field."""
-        table = np.empty((np.size(fields[0]), len(fields)), np.int64)
-        for index, values in enumerate(fields):
-            table[:, index] = values
-        return table
-
-
-def batch_planes(a: View, b_batch: Shape, rows: range) -> Array:
-    """The planes that cover these rows of `a @ b`. Against one matrix, all rows of `a` are evenly spaced."""
-    if math.prod(b_batch) == 1:
-        return np.array([Plane(0, 0, rows.start, rows.stop, 0, 0)], np.int64)
-    offsets, matrices = np.broadcast_arrays(a.matrix_offsets(), np.arange(math.prod(b_batch)).reshape(b_batch))
-    height = a.shape[-2]
-    planes = np.arange(rows.start // height, ceil_div(rows.stop, height))
-    tops = planes * height
-    first, end = np.maximum(rows.start - tops, 0), np.minimum(rows.stop - tops, height)
-    return Plane.table(offsets.flat[planes], matrices.flat[planes], first, end, tops, 0)
+_NO_CHAINS, _NO_CORRECTIONS = ChainRunner(), corrections.Tables()
 
 
 class _Scratch(NamedTuple):
@@ -123,11 +54,9 @@ class _Arguments(NamedTuple):
     pitch: int
     in_place: int
     chains: ChainRunner
-    has_chains: int
     input_pitch: int
     centres_in_place: int
     input_to_signed: int
-    column_sums: Ref
     copy_patches: Ref
     patches: Ref
     needs_row_sums: int
@@ -136,9 +65,7 @@ class _Arguments(NamedTuple):
     slice_depth: int
     columns: int
     weights: Ref
-    corrected_channels: Ref
-    groups: Ref
-    multipliers: Ref
+    corrections: corrections.Tables
     block_rows: int
     row_blocks: int
     task_columns: int
@@ -179,12 +106,10 @@ class Gemm(IsaKernel):
                 is_chained = self._is_chained(args, scratch)
                 if self.dot.backs_long_chains:
                     with when(is_chained):
-                        centred, totals = scratch + args.scratch.centred, args.column_sums.view(I32) + in_stack
-                        args.chains.multiply.call(
-                            args.chains.arguments, buffers, centred, rows, block, columns, totals, sums
-                        )
+                        chains, centred = args.chains, scratch + args.scratch.centred
+                        chains.multiply.call(chains.arguments, buffers, centred, rows, block, columns, in_stack, sums)
                 with when(~is_chained):
-                    table = args.corrected_channels.view(I64) + (plane.matrix * matrix_blocks * width + column)
+                    table = args.corrections.channels.view(I64) + (plane.matrix * matrix_blocks * width + column)
                     self._multiply_block(args, codes, rows, block, columns, table, scratch)
                 tile = Tile(plane.out_row + row, rows, plane.out_column + column, columns)
                 evaluate(args.output, buffers, tile, sums, width, row_sums)
@@ -192,7 +117,8 @@ class Gemm(IsaKernel):
     def _is_chained(self, args: Any, scratch: Pointer) -> Value:
         if not self.dot.backs_long_chains:
             return jit.constant(BOOL, 0)
-        return (scratch + args.scratch.centred).view(I64).load() != 0
+        length: Value = (scratch + args.scratch.centred).view(I64).load()
+        return length != 0
 
     def _prepare_rows(
         self, args: Any, buffers: Pointer, source: Pointer, row: Value, rows: Value, codes: Pointer, scratch: Pointer
@@ -206,7 +132,7 @@ class Gemm(IsaKernel):
         if self.dot.backs_long_chains:
             centred = scratch + args.scratch.centred
             centred.view(I64).store(0)
-            with when(args.has_chains != 0):
+            with when(args.chains.is_present != 0):
                 first = codes.unless(centres_in_place, source + row * args.input_pitch)
                 pitch = jit.select(centres_in_place, args.input_pitch, args.pitch)
                 to_signed = jit.select(centres_in_place, args.input_to_signed, _to_signed(self.dot.activations))
@@ -231,11 +157,9 @@ class Gemm(IsaKernel):
             corrections.copy_signed(dot, block, columns, depth, trimmed)
             block = trimmed
         if self.corrected:
-            corrections.take_off(dot, table, args.groups, width, depth, block)
+            corrections.take_off(dot, args.corrections, table, width, depth, block)
             transposed, work = scratch + args.scratch.transposed, scratch + args.scratch.work
-            corrections.apply(
-                self.isa, table, args.groups, args.multipliers, transposed, rows, depth, work, sums, width
-            )
+            corrections.apply(self.isa, args.corrections, table, transposed, rows, depth, work, sums, width)
         for channel in loop(0, columns, dot.channels):
             for k in loop(0, jit.maximum(depth, 1), args.slice_depth):
                 offset, length = channel * depth + k * dot.channels, jit.minimum(args.slice_depth, depth - k)
@@ -252,18 +176,6 @@ class Gemm(IsaKernel):
                 totals[lanes] += (codes + (row * pitch + k)).view(self.dot.activations).load(lanes).to(I32)
             vector, scalar = totals.values()
             out[row] = jit.fold(vector.get(), operator.add) + scalar
-
-
-class Operand(NamedTuple):
-    """The right operand."""
-
-    weights: PackedWeights
-    needs_row_sums: bool = False
-
-
-def activation_shift(dot: Dot, dtype: DType) -> int:
-    """What the kernel adds to activation codes before it multiplies them."""
-    return 0 if dtype.kind == "f" else dot.activations.limits[0] - Type.of(dtype).limits[0]
 
 
 def _to_signed(codes: Type) -> int:
@@ -286,9 +198,8 @@ def gemm_step(
         pitch = round_up(row_bytes, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
 
     rows = int((planes[:, 3] - planes[:, 2]).max())
-    block_rows = _block_rows(
-        rows, row_bytes * (2 if corrected and not weights.chains else 1), len(planes), weights, threads
-    )
+    copies = 2 if corrected and not weights.chains else 1
+    block_rows = _block_rows(rows, copies * row_bytes, len(planes), weights, threads)
     row_blocks, blocks = ceil_div(rows, block_rows), ceil_div(weights.columns, width)
     block_cycles = block_rows * (row_bytes + 16) * width / 32
     task_blocks = min(blocks, task_size(len(planes) * row_blocks * blocks, block_cycles, threads))
@@ -296,11 +207,7 @@ def gemm_step(
 
     chains, centred_bytes = _NO_CHAINS, CACHE_LINE
     if weights.chains:
-        shift = _to_signed(dot.activations)
-        negative_sums_at = weights.sums.strides[0] // I32.size if dot.adds_negative_weights else 0
-        chains, centred_bytes = chain_runner(
-            isa, weights.chains, block_rows, (weights.depth, depth), shift, negative_sums_at
-        )
+        chains, centred_bytes = chain_runner(isa, weights.chains, dot, weights.depth, weights.sums, block_rows)
     padded_rows = round_up(block_rows, max(isa.lanes, _ROW_MULTIPLE))
     sizes = _Scratch(
         sums=padded_rows * width * I32.size,
@@ -311,7 +218,7 @@ def gemm_step(
         trimmed=width * depth if dot.sums_in_int16 else 0,
         centred=centred_bytes,
     )
-    *offsets, end = itertools.accumulate([round_up(size, CACHE_LINE) for size in sizes], initial=SCRATCH_HEADER)
+    *offsets, end = scratch_offsets(sizes)
 
     patches = Patches(activations.geometry, activations.tap_bytes, activations.padding)
     arguments = _Arguments(
@@ -320,11 +227,9 @@ def gemm_step(
         pitch=pitch,
         in_place=in_place,
         chains=chains,
-        has_chains=weights.chains is not None,
         input_pitch=activations.row_bytes or 0,
         centres_in_place=weights.chains is not None and is_readable and not operand.needs_row_sums,
         input_to_signed=_to_signed(Type.of(activations.dtype)),
-        column_sums=Ref.to(weights.sums) if weights.chains else _ZERO,
         copy_patches=Ref() if in_place else Ref.code(CopyPatches(isa, flip)),
         patches=Ref() if in_place else Ref.record(patches),
         needs_row_sums=operand.needs_row_sums,
@@ -333,9 +238,7 @@ def gemm_step(
         slice_depth=_slice_depth(dot, depth),
         columns=weights.columns,
         weights=weights.panels,
-        corrected_channels=Ref.to(weights.corrections.channels) if weights.corrections else _ZERO,
-        groups=Ref.to(weights.corrections.groups) if weights.corrections else _ZERO,
-        multipliers=_MULTIPLIERS,
+        corrections=weights.corrections.tables() if weights.corrections else _NO_CORRECTIONS,
         block_rows=block_rows,
         row_blocks=row_blocks,
         task_columns=ceil_div(blocks, column_tasks) * width,
@@ -343,13 +246,9 @@ def gemm_step(
         scratch=_Scratch(*offsets),
         output=output,
     )
-    products, weight_bytes = (
-        len(planes) * rows * weights.depth * weights.columns,
-        weights.nbytes * (not weights.panels.buffer),
-    )
-    return Step(
-        Gemm(isa, dot, corrected), arguments, len(planes) * row_blocks * column_tasks, end, products, weight_bytes
-    )
+    tasks, products = len(planes) * row_blocks * column_tasks, len(planes) * rows * weights.depth * weights.columns
+    constant_bytes = 0 if weights.panels.buffer else weights.nbytes
+    return Step(Gemm(isa, dot, corrected), arguments, tasks, end, products, constant_bytes)
 
 
 def _slice_depth(dot: Dot, depth: int) -> int:

@@ -12,7 +12,7 @@ from exact8.jit import I32
 from exact8.numerics import Array, DType, Shape
 
 from .formula import Term, accumulator, row_value
-from .gemm import Operand, activation_shift
+from .operands import Operand, activation_shift
 from .packing import PackedWeights
 
 Integers: TypeAlias = "Array | Term"

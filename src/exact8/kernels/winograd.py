@@ -1,7 +1,7 @@
 """Winograd's F(4 x 4, 3 x 3) in integers: a quarter of the multiplies, and the same sums.
 
 A 6 x 6 patch and the filter are each transformed to 36 int16, multiplied, summed over channels, and
-transformed back to 4 x 4 results. The filter's transform is scaled to whole numbers, so the results come
+transformed back to 4 x 4 results. The transforms are scaled to whole numbers, so the results come
 out 576 times too large, modulo 2^32. Multiplying by the inverse of 9 leaves 64 times the sum, which is
 exact if the sum is under 2^25. Packing proves that from each filter's weights.
 """
@@ -19,9 +19,9 @@ from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import I16, I32, I64, U8, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
-from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read, weight_memory
+from exact8.runtime import CACHE_LINE, Ref, Step, read, weight_memory
 
-from .base import IsaKernel, task_size
+from .base import IsaKernel, scratch_offsets, task_size
 from .chains import TYPICAL_COST
 from .elementwise import Evaluator, Tile, evaluate
 from .formula import Term
@@ -81,6 +81,15 @@ def _filter_stride(dot: Dot) -> int:
     return _SLICE * dot.channels + CACHE_LINE // I16.size
 
 
+class _Scratch(NamedTuple):
+    pixels: int
+    padding: int
+    patches: int
+    filters: int
+    products: int
+    sums: int
+
+
 class _Arguments(NamedTuple):
     images: Ref
     geometry: Geometry
@@ -99,11 +108,7 @@ class _Arguments(NamedTuple):
     block_tiles: int
     task_columns: int
     column_tasks: int
-    padding_at: int
-    patches_at: int
-    filters_at: int
-    products_at: int
-    sums_at: int
+    scratch: _Scratch
     output: Evaluator
 
 
@@ -170,17 +175,20 @@ class WinogradWeights:
         task_panels = min(panels, task_size(blocks * panels, _POINTS * block_tiles * depth * width / 25, threads))
         column_tasks = ceil_div(panels, task_panels)
 
-        padding_at = SCRATCH_HEADER + round_up(_POINTS * I64.size, CACHE_LINE)
-        patches_at = padding_at + round_up(inputs, CACHE_LINE)
-        filters_at = patches_at + (block_tiles + 1) * tile_bytes
-        products_at = filters_at + _POINTS * _filter_stride(self.dot) * I16.size
-        sums_at = products_at + _POINTS * (block_tiles | 1) * width * I32.size
+        sizes = _Scratch(
+            pixels=_POINTS * I64.size,
+            padding=inputs,
+            patches=(block_tiles + 1) * tile_bytes,
+            filters=_POINTS * _filter_stride(self.dot) * I16.size,
+            products=_POINTS * (block_tiles | 1) * width * I32.size,
+            sums=_SIDE * _SIDE * block_tiles * width * I32.size,
+        )
+        *offsets, scratch_bytes = scratch_offsets(sizes)
         arguments = _Arguments(
-            images.ref, geometry, padding, inputs, depth, len(self.sums), Ref.to(self.packed), Ref.to(self.zero_points), down, across,
-            tiles.start, tiles.stop, pixels.start, pixels.stop, block_tiles, ceil_div(panels, column_tasks) * width,
-            column_tasks, padding_at, patches_at, filters_at, products_at, sums_at, output,
+            images.ref, geometry, padding, inputs, depth, len(self.sums), Ref.to(self.packed), Ref.to(self.zero_points),
+            down, across, tiles.start, tiles.stop, pixels.start, pixels.stop, block_tiles,
+            ceil_div(panels, column_tasks) * width, column_tasks, _Scratch(*offsets), output,
         )  # fmt: skip
-        scratch_bytes = sums_at + _SIDE * _SIDE * block_tiles * width * I32.size
         products = 2 * len(tiles) * self.packed.size // 9 * _POINTS  # One in int16 takes the place of two in int8.
         kernel = Winograd(isa, self.dot, Type.of(images.dtype))
         return Step(kernel, arguments, blocks * column_tasks, scratch_bytes, products, self.nbytes)
@@ -199,14 +207,14 @@ class Winograd(IsaKernel):
         first = args.first_tile + block * args.block_tiles
         tiles = jit.minimum(args.block_tiles, args.end_tile - first)
         patches, patch_stride = (
-            (scratch + args.patches_at).view(I16),
+            (scratch + args.scratch.patches).view(I16),
             args.block_tiles * _SLICE + CACHE_LINE // I16.size,
         )
-        products, product_stride = (scratch + args.products_at).view(I32), (args.block_tiles | 1) * width
+        products, product_stride = (scratch + args.scratch.products).view(I32), (args.block_tiles | 1) * width
 
         with when(scratch.view(I64).load() != block):
             scratch.view(I64).store(block)
-            fill_bytes(self.isa, scratch + args.padding_at, args.inputs, args.padding.load())
+            fill_bytes(self.isa, scratch + args.scratch.padding, args.inputs, args.padding.load())
             for tile in loop(0, tiles):
                 self._transform_patch(args, first + tile, scratch, patches + tile * _SLICE, patch_stride)
 
@@ -214,7 +222,7 @@ class Winograd(IsaKernel):
         first_column = task % args.column_tasks * args.task_columns
         for column in loop(first_column, jit.minimum(args.outputs, first_column + args.task_columns), width):
             for k in loop(0, args.depth, _SLICE):
-                depth, filters = jit.minimum(_SLICE, args.depth - k), (scratch + args.filters_at).view(I16)
+                depth, filters = jit.minimum(_SLICE, args.depth - k), (scratch + args.scratch.filters).view(I16)
                 taps = args.weights + 9 * (column * args.depth + k * width)
                 self._transform_filters(taps, args.zero_points.view(I16) + 2 * column, depth, filters)
                 for point in loop(0, _POINTS):
@@ -229,7 +237,7 @@ class Winograd(IsaKernel):
             done = Var(0)
             for _ in while_(lambda: done < tiles):
                 count = jit.minimum(tiles - done, args.tiles_across - (first + done) % args.tiles_across)
-                sums = (scratch + args.sums_at).view(I32)
+                sums = (scratch + args.scratch.sums).view(I32)
                 self._transform_results(products + done * width, product_stride, count, sums)
                 self._finish(args, buffers, first + done, count, column, sums)
                 done += count
@@ -247,12 +255,12 @@ class Winograd(IsaKernel):
     def _transform_patch(self, args: Any, tile: Value, scratch: Pointer, out: Pointer, stride: Value) -> None:
         y_axis, x_axis, lanes = args.geometry.y, args.geometry.x, 2 * self.isa.lanes
         image, y, x = _corner(args, tile)
-        top, left, pixels = y - y_axis.padding, x - x_axis.padding, (scratch + SCRATCH_HEADER).view(I64)
+        top, left, pixels = y - y_axis.padding, x - x_axis.padding, (scratch + args.scratch.pixels).view(I64)
         for row in loop(0, _PATCH):
             line = args.images + (image * args.geometry.image_bytes + (top + row) * y_axis.stride_bytes)
             for column in range(_PATCH):
                 inside = is_inside(y_axis, top, row) & is_inside(x_axis, left, column)
-                pixel = (scratch + args.padding_at).unless(inside, line + (left + column) * x_axis.stride_bytes)
+                pixel = (scratch + args.scratch.padding).unless(inside, line + (left + column) * x_axis.stride_bytes)
                 (pixels + (row * _PATCH + column)).store_pointer(pixel)
         for k in loop(0, args.inputs, lanes):
             channel = jit.select(k + lanes <= args.inputs, k + args.inputs % lanes, 0)

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from exact8.isa import Isa, current_isa
 from exact8.kernels import stages
 from exact8.kernels.elementwise import output_stage
-from exact8.kernels.gemm import Activations, batch_planes, gemm_step
+from exact8.kernels.gemm import gemm_step
+from exact8.kernels.operands import Activations, batch_planes
 from exact8.kernels.packing import PackedWeights, pack_weights
 from exact8.kernels.product import Product
 from exact8.kernels.view import View
@@ -26,7 +27,7 @@ from .options import OutputOptions, check_bias, check_headroom
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class _Problem:
     """A checked matmul. Shapes are as multiplied, with a vector made a matrix."""
 
     a_shape: Shape
@@ -65,18 +66,18 @@ class MatMul(OutputOptions):
     def _configure(self, a: TensorLike, b: ArrayLike, bias: ArrayLike | None, *, reused: bool) -> Layer:
         b, bias = checks.as_array("b", b), None if bias is None else checks.as_array("bias", bias)
         problem, isa = self._check(a, b, bias), current_isa()
-        weights = pack(isa, problem, b.swapaxes(-1, -2) if self.transpose_b else b, reused=reused)
+        weights = _pack(isa, problem, b.swapaxes(-1, -2) if self.transpose_b else b, reused=reused)
         options, b_info = checks.snapshot(self), TensorInfo(b.shape, b.dtype)
         return Layer(
             isa,
             {"a": problem.a.dtype},
-            lambda a: plan(isa, options._check(a, b_info, problem.bias), weights),
+            lambda a: _plan(isa, options._check(a, b_info, problem.bias), weights),
             description=f"MatMul by {weights}",
             weight_bytes=weights.nbytes,
             transposes_input=self.transpose_a,
         )
 
-    def _check(self, a: TensorLike, b: TensorLike, bias: TensorLike | None) -> Problem:
+    def _check(self, a: TensorLike, b: TensorLike, bias: TensorLike | None) -> _Problem:
         a_info, a_shape = _operand("a", a, self.transpose_a)
         b_info, b_shape = _operand("b", b, self.transpose_b)
         has_rows, has_columns = len(a_shape) > 1, len(b_shape) > 1
@@ -100,7 +101,7 @@ class MatMul(OutputOptions):
             output = replace(output, codes=_with_unit_axes(output.codes, has_rows, has_columns))
         bias_values, bound = check_bias(bias, columns), checks.sum_bound("a and b", depth, a_codes, b_codes)
         check_headroom(output, a_codes.scale * b_codes.scale, bound, bias_values)
-        return Problem(a_shape, b_shape, a_codes, b_codes, bias_values, bound, output, result)
+        return _Problem(a_shape, b_shape, a_codes, b_codes, bias_values, bound, output, result)
 
 
 def _operand(name: str, value: TensorLike, transpose: bool) -> tuple[TensorInfo, Shape]:
@@ -123,14 +124,14 @@ def _with_unit_axes(codes: Codes, has_rows: bool, has_columns: bool) -> Codes:
     return Codes(codes.dtype, scale, zero_point)
 
 
-def pack(isa: Isa, problem: Problem, b: Array, *, reused: bool) -> PackedWeights:
+def _pack(isa: Isa, problem: _Problem, b: Array, *, reused: bool) -> PackedWeights:
     """`b` is as multiplied."""
     matrices = math.prod(problem.b_shape[:-2])
     rows = row_count(problem.a_shape) if matrices == 1 else problem.a_shape[-2]
     return pack_weights(isa, b.reshape(matrices, *problem.b_shape[-2:]), rows if reused else None)
 
 
-def plan(isa: Isa, problem: Problem, weights: PackedWeights) -> Job:
+def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
     a_shape, (*b_batch, _, columns) = problem.a_shape, problem.b_shape
     shape = (*np.broadcast_shapes(a_shape[:-2], tuple(b_batch)), a_shape[-2], columns)
     product = Product.of(weights, (problem.a.dtype, problem.b.dtype), problem.b.zero_point, (*b_batch, 1, columns))

@@ -14,7 +14,8 @@ from exact8.jit import F32
 from exact8.kernels import stages
 from exact8.kernels.elementwise import output_stage
 from exact8.kernels.formula import Term
-from exact8.kernels.gemm import Activations, batch_planes, gemm_step
+from exact8.kernels.gemm import gemm_step
+from exact8.kernels.operands import Activations, batch_planes
 from exact8.kernels.packing import PackedWeights, pack_weights
 from exact8.kernels.product import Product
 from exact8.kernels.symmetric import quantize_rows_step
