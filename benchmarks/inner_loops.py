@@ -12,6 +12,7 @@ import sys
 
 from exact8 import jit
 from exact8.isa import REGISTRY
+from exact8.kernels.chains import MultiplyChains
 from exact8.kernels.gemm import Gemm
 
 # For each back end: its multiply instruction, the products that it makes for one lane, and LLVM's CPU models.
@@ -45,15 +46,16 @@ def main():
     print("| Back end | Strategy | Rows x channels | CPU model | Cycles | Of peak |\n|---|---|---|---|--:|--:|")
     for name, (instruction, _, cpus) in BACK_ENDS.items():
         isa = REGISTRY[name]
-        for dot in isa.dots:
-            loop = inner_loop(jit.assembly(Gemm(isa, dot, corrected=False)), instruction)
+        kernels = [(dot, f"{dot.rows} x {dot.channels}", Gemm(isa, dot, corrected=False)) for dot in isa.dots]
+        if isa.dots[0].backs_long_chains:
+            kernels.insert(0, ("long int16 chains", "4 x 16", MultiplyChains(isa)))
+        for strategy, tile, kernel in kernels:
+            loop = inner_loop(jit.assembly(kernel), instruction)
             multiplies = [line for line in loop if instruction in line]
             for cpu in cpus:
                 cycles = simulate(program, isa.target.architecture, cpu, loop, "Total Cycles") / ITERATIONS
                 least = simulate(program, isa.target.architecture, cpu, multiplies, "Block RThroughput")
-                print(
-                    f"| `{name}` | {dot} | {dot.rows} x {dot.channels} | {cpu} | {cycles:.1f} | {least / cycles:.0%} |"
-                )
+                print(f"| `{name}` | {strategy} | {tile} | {cpu} | {cycles:.1f} | {least / cycles:.0%} |")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ def library_prone_formula(isa):
     x = Term.load(View.of(np.zeros(2, np.float16))).to(F32)
     for name in ("exp", "expm1", "tanh", "sigmoid", "log", "softplus", "erf", "sin", "cos", "sqrt", "round", "floor"):
         x = x.apply(name)
+    x = x + x.apply("cast", type=U8).apply("look_up", Term.table(np.zeros(256, np.uint8))).to(F32)
     x = x.apply("power", 3).apply("fma", 2, 1).apply("cast", type=I64).apply("integer_divide", 3)
     instructions, views = linearize(x.apply("cast", type=F64).apply("cast", type=F16))
     tensor, constant = elementwise.Varies.BY_COLUMN, elementwise.Varies.NEVER
@@ -137,3 +138,7 @@ def test_inner_loops_use_their_instruction_and_spill_nothing(pretend, name, syst
         stack = {"rsp", "sp", *map("".join, frame_pointers)}
         assert loop.count(instruction) * each * isa.lanes == dot.rows * dot.channels * dot.depth, dot
         assert not stack & set(re.findall(r"\w+", loop)), f"{dot} spills:\n{loop}"
+    if isa.dots[0].backs_long_chains:
+        loop = "\n".join(INNER_LOOPS["inner_loop"](jit.assembly(chains.MultiplyChains(isa)), multiply))
+        assert loop.count(multiply) == loop.count("vpaddw") == 16
+        assert "%rsp" not in loop

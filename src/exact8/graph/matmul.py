@@ -64,13 +64,15 @@ def _float_product(a: Tensor, b: Tensor, shape: Shape, reason: str) -> Producer:
 
 def _attention(weights: Tensor, values: Tensor, shape: Shape, reason: str) -> Producer | None:
     """If the weights wait for a softmax, and that for a product."""
-    if len(weights.pending_operands) != 1 or weights.shape[:-1] != shape[:-1] or products.is_static(values):
+    if products.is_static(values) or len(weights.pending_operands) != 1:
         return None
     trace, (scores,) = Trace.current(), weights.pending_operands
-    operands = (*scores.pending_operands, values)
-    if len(operands) != 3 or scores.shape != weights.shape or not all(x.size for x in operands):
+    stored_values = values.stored()  # If they follow from the scores or the weights, those now wait no longer.
+    if not (weights.pending_operands and scores.pending_operands and scores.shape == weights.shape):
         return None
-    queries, keys, stored_values = (x.stored() for x in operands)
+    queries, keys = (x.stored() for x in scores.pending_operands)
+    if weights.shape[:-1] != shape[:-1] or not (queries.size and keys.size and values.size):
+        return None
     first, second = (stage_in_place(trace.isa, x.term(), x.shape) for x in (scores, weights))
 
     def step(output: Evaluator) -> Step:
