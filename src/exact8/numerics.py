@@ -1,4 +1,4 @@
-"""Scales, zero points and overflow bounds. docs/arithmetic.md derives how they are used."""
+"""Types, limits, scales and zero points. docs/arithmetic.md derives how they are used."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ Shape: TypeAlias = tuple[int, ...]
 Rounding: TypeAlias = Literal["half_even", "half_away"]
 
 INT32_MAX = 2**31 - 1
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_TINIEST = 2.0**-149
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
 
@@ -43,14 +45,18 @@ class Codes:
 
     @property
     def limits(self) -> tuple[int, int]:
-        info = np.iinfo(self.dtype)
-        return int(info.min), int(info.max)
+        return limits(self.dtype)
 
     @property
     def reach(self) -> int:
         """The largest magnitude of `code - zero_point`."""
         low, high = self.limits
         return max(int(self.zero_point.max(initial=low)) - low, high - int(self.zero_point.min(initial=high)))
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    info = np.iinfo(dtype)
+    return int(info.min), int(info.max)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -13,14 +13,23 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from exact8.numerics import INT32_MAX, MAX_ELEMENTS, MAX_RANK, Array, Codes, DType, Quantization, Shape
+from exact8.numerics import (
+    FLOAT32_MAX,
+    FLOAT32_TINIEST,
+    INT32_MAX,
+    MAX_ELEMENTS,
+    MAX_RANK,
+    Array,
+    Codes,
+    DType,
+    Quantization,
+    Shape,
+    limits,
+)
 
 UINT8, INT8, INT32 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 BYTES = (UINT8, INT8)
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-_FLOAT32_TINIEST = 2.0**-149
 
 _Options = TypeVar("_Options")
 
@@ -126,10 +135,8 @@ def interval(name: str, value: Any) -> tuple[float, float]:
     ):  # fmt: skip
         raise TypeError(f"{name} must be a pair of numbers (low, high), not {reprlib.repr(value)}")
     try:
-        low, high = (
-            (-math.inf if value[0] is None else float(value[0])),
-            (math.inf if value[1] is None else float(value[1])),
-        )
+        low = -math.inf if value[0] is None else float(value[0])
+        high = math.inf if value[1] is None else float(value[1])
     except OverflowError:
         raise ValueError(f"{name} has an end that is too large for a float") from None
     if not low <= high or low == math.inf or high == -math.inf:
@@ -149,7 +156,7 @@ def reals(name: str, value: Any) -> Array:
 
 def scales(name: str, value: Any) -> Array:
     array = reals(name, value)
-    if ((array < _FLOAT32_TINIEST) | (array > _FLOAT32_MAX)).any():
+    if ((array < FLOAT32_TINIEST) | (array > FLOAT32_MAX)).any():
         raise ValueError(f"{name} must be positive and in the range of float32, but is {reprlib.repr(array.tolist())}")
     return array
 
@@ -161,7 +168,7 @@ def quantization(name: str, value: object, info: TensorInfo, axis: int | None, *
     scale, zero_point = scales(f"{name}.scale", value.scale), as_array(f"{name}.zero_point", value.zero_point)
     if zero_point.dtype.kind not in "iu" and zero_point.size:
         raise TypeError(f"{name}.zero_point must be integers, not {reprlib.repr(value.zero_point)}")
-    low, high = (0, 0) if info.dtype == INT32 else (np.iinfo(info.dtype).min, np.iinfo(info.dtype).max)
+    low, high = (0, 0) if info.dtype == INT32 else limits(info.dtype)
     if zero_point.size and not low <= int(zero_point.min()) <= int(zero_point.max()) <= high:
         raise ValueError(f"{name}.zero_point must be from {low} to {high} for {info.dtype}")
 
@@ -197,7 +204,7 @@ def snapshot(options: _Options) -> _Options:
 
 
 def fits_float32(names: str, values: Array) -> None:
-    if (np.abs(values) > _FLOAT32_MAX).any():
+    if (np.abs(values) > FLOAT32_MAX).any():
         raise ValueError(f"{names} is too large for float32")
 
 

@@ -28,7 +28,7 @@ from .options import OutputOptions, check_bias, check_headroom
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class _Problem:
     """A checked convolution."""
 
     x_info: TensorInfo
@@ -59,7 +59,7 @@ class Conv2D(OutputOptions):
     strides: int | Sequence[int] = 1
     dilations: int | Sequence[int] = 1
     padding: str | int | Sequence[int | Sequence[int]] = "VALID"
-    """"VALID", "SAME", one number, (vertical, horizontal) or ((top, bottom), (left, right))."""
+    """Either "VALID" or "SAME", or one number, (vertical, horizontal) or ((top, bottom), (left, right))."""
     groups: int = 1
     summand_quant: Quantization | None = None
     """Of the summand, a uint8 or int8 tensor with the result's shape."""
@@ -84,19 +84,19 @@ class Conv2D(OutputOptions):
     ) -> Layer:
         weights, bias = checks.as_array("weights", weights), None if bias is None else checks.as_array("bias", bias)
         problem, isa = self._check(x, weights, bias, summand), current_isa()
-        packed = pack(isa, problem, weights, reused=reused)
+        packed = _pack(isa, problem, weights, reused=reused)
         options, weight_info = checks.snapshot(self), TensorInfo(weights.shape, weights.dtype)
         return Layer(
             isa,
             {"x": problem.x.dtype} | ({"summand": problem.summand.codes.dtype} if problem.summand else {}),
-            lambda x, summand=None: plan(isa, options._check(x, weight_info, problem.bias, summand), packed),
+            lambda x, summand=None: _plan(isa, options._check(x, weight_info, problem.bias, summand), packed),
             description=f"Conv2D by {packed}",
             weight_bytes=packed.nbytes,
         )
 
     def _check(
         self, x: TensorLike, weights: TensorLike, bias: TensorLike | None, summand: TensorLike | None
-    ) -> Problem:
+    ) -> _Problem:
         x, weights = checks.tensor("x", x, BYTES, range(4, 5)), checks.tensor("weights", weights, BYTES, range(4, 5))
         (*_, group_channels, channels), groups = weights.shape, checks.integer("groups", self.groups, 1, 2**31)
         if x.shape[3] != group_channels * groups:
@@ -106,7 +106,7 @@ class Conv2D(OutputOptions):
             )
         if channels % groups:
             raise ValueError(f"weights has {channels} output channels, which groups={groups} does not divide")
-        window, size = check_window(("x", "weights"), x, weights, self.strides, self.dilations, self.padding)
+        window, size = _check_window(x, weights, self.strides, self.dilations, self.padding)
         result, output = self._check_output((x.shape[0], *size, channels))
         x_codes = checks.quantization("x_quant", self.x_quant, x, None)
         weight_codes = checks.quantization("weight_quant", self.weight_quant, weights, -1)
@@ -123,7 +123,7 @@ class Conv2D(OutputOptions):
             first = added.requantize_first
             check_headroom(stages.Output(first.dtype, first), scale, bound, bias_values)
             checks.fits_float32("presum_quant.scale over out_quant.scale", first.scale / output.unit)
-        return Problem(x, window, groups, x_codes, weight_codes, bias_values, added, bound, output, result)
+        return _Problem(x, window, groups, x_codes, weight_codes, bias_values, added, bound, output, result)
 
     def _check_summand(self, summand: TensorLike | None, result: TensorInfo) -> stages.Summand | None:
         presum_info = TensorInfo(result.shape, checks.as_dtype("presum_dtype", self.presum_dtype, BYTES))
@@ -145,12 +145,12 @@ class Conv2D(OutputOptions):
         return stages.Summand(Term.load(argument_view(1, info)), codes, first)
 
 
-def check_window(
-    names: tuple[str, str], x: TensorInfo, weights: TensorInfo, strides: Any, dilations: Any, padding: Any
+def _check_window(
+    x: TensorInfo, weights: TensorInfo, strides: Any, dilations: Any, padding: Any
 ) -> tuple[Window, Pair]:
-    """The window and the height and width of its result. `names` are those of `x` and `weights`."""
+    """The window and the height and width of its result."""
     if 0 in weights.shape[:2]:
-        raise ValueError(f"{names[1]} must be at least 1 x 1, but has shape {weights.shape}")
+        raise ValueError(f"weights must be at least 1 x 1, but has shape {weights.shape}")
     window = Window(
         (weights.shape[0], weights.shape[1]), _pair("strides", strides, 1), _pair("dilations", dilations, 1)
     )
@@ -162,8 +162,8 @@ def check_window(
     height, width = (window.out_size(axis, x.shape[1 + axis]) for axis in range(2))
     if (height < 1 and x.shape[1]) or (width < 1 and x.shape[2]):
         raise ValueError(
-            f"{names[1]} spans {window.span(0)} x {window.span(1)} pixels, "
-            f"which does not fit in {names[0]} of shape {x.shape} with its padding"
+            f"weights spans {window.span(0)} x {window.span(1)} pixels, "
+            f"which does not fit in x of shape {x.shape} with its padding"
         )
     return window, (max(height, 0), max(width, 0))
 
@@ -182,13 +182,13 @@ def _pair(name: str, value: Any, low: int) -> Pair:
     return first, second
 
 
-def pack(isa: Isa, problem: Problem, weights: Array, *, reused: bool) -> ConvolutionWeights:
+def _pack(isa: Isa, problem: _Problem, weights: Array, *, reused: bool) -> ConvolutionWeights:
     pixels = problem.result.shape[:-1] if reused else None
     zero_point = problem.weights.zero_point
     return pack_convolution(isa, weights, zero_point, problem.groups, problem.window, problem.x.dtype, pixels)
 
 
-def plan(isa: Isa, problem: Problem, weights: ConvolutionWeights) -> Job:
+def _plan(isa: Isa, problem: _Problem, weights: ConvolutionWeights) -> Job:
     sums = stages.add_bias(functools.partial(weights.exact_sums, problem.x.zero_point), problem.bound, problem.bias)
     scale = problem.x.scale * problem.weights.scale
     formula = stages.to_output(sums, scale, problem.output, problem.bias, problem.summand)

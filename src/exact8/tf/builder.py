@@ -17,12 +17,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from exact8.graph.model import Graph, Node, Port, quoted
 from exact8.graph.registry import OPERATORS
 from exact8.layers import checks
-from exact8.numerics import Array, DType
+from exact8.numerics import MAX_ELEMENTS, MAX_RANK, Array, DType
 
+from .arrays import TENSOR_TYPES, input_array, tensor_array
 from .compiled import Session
 from .dtypes import as_dtype, type_name
 from .inference import Facts, PartialShape, infer
-from .schema import TENSOR_TYPES, input_array, schema_of, tensor_array
+from .schema import schema_of
 
 _NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.-]*")
 
@@ -107,9 +108,9 @@ class Scope:
     def placeholder(self, dtype: DTypeLike, shape: Sequence[int | None] = (), name: str = "Placeholder") -> Output:
         """An input that each run feeds. A size of None may differ from run to run."""
         dtype = checks.as_dtype("dtype", as_dtype("dtype", dtype), TENSOR_TYPES)
-        if not isinstance(shape, list | tuple) or len(shape) > checks.MAX_RANK:
-            raise TypeError(f"shape must be a list of up to {checks.MAX_RANK} sizes, not {reprlib.repr(shape)}")
-        sizes = [None if n is None else checks.integer("each of shape", n, 0, checks.MAX_ELEMENTS) for n in shape]
+        if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
+            raise TypeError(f"shape must be a list of up to {MAX_RANK} sizes, not {reprlib.repr(shape)}")
+        sizes = [None if n is None else checks.integer("each of shape", n, 0, MAX_ELEMENTS) for n in shape]
         return self._source(self._unused(name), "Placeholder", Facts(dtype, tuple(sizes)))
 
     def constant(self, value: ArrayLike, name: str = "Const") -> Output:

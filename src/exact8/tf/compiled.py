@@ -12,7 +12,7 @@ from exact8.graph.ports import NodeArg, described
 from exact8.numerics import Array
 from exact8.runtime import resolve_threads
 
-from .schema import tensor_array
+from .arrays import tensor_array
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlist, _SHORT.maxstring = 20, 120

@@ -11,14 +11,15 @@ from exact8.isa import current_isa
 from exact8.numerics import DType
 from exact8.runtime import resolve_threads
 
-from .schema import Schema, input_array, schema_of
+from .arrays import input_array
+from .schema import Schema, schema_of
 
 if TYPE_CHECKING:
     from exact8.graph.engine import Engine
 
 Result = TypeVar("Result")
 
-KEPT_ENGINES = 64
+_KEPT_ENGINES = 64
 
 
 def run(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result:
@@ -35,7 +36,7 @@ def run(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result
     return result
 
 
-@functools.lru_cache(KEPT_ENGINES)
+@functools.lru_cache(_KEPT_ENGINES)
 def _engine(
     schema: Schema, attributes: tuple[tuple[str, Hashable], ...], dtypes: tuple[DType, ...], threads: int, _isa: str
 ) -> Engine:

@@ -17,17 +17,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from exact8.layers import checks
-from exact8.layers.checks import FLOAT32, FLOAT64, INT32
-from exact8.numerics import INT32_MAX, Array
+from exact8.numerics import INT32_MAX
 
 from . import outputs
-from .dtypes import QUANTIZED, as_dtype, type_name
+from .dtypes import as_dtype, type_name
 
 T = TypeVar("T")
 
-BY_VALUE = ("shape", "concat_dim")
-"""Inputs that decide the shape of a result."""
-TENSOR_TYPES = (*QUANTIZED.values(), FLOAT32, np.dtype(np.int64))
 _LIST = "Sequence[ArrayLike]"
 _ONLY_OUTPUTS = {"Dequantize": "output", "QuantizedMatMulWithBiasAndDequantize": "out"}
 _DESCRIBED_INPUTS = {"Tfilter": "filter", "Tbias": "bias", "Tsummand": "summand", "Tshape": "shape"}
@@ -96,33 +92,6 @@ def schema_of(function: Callable[..., Any]) -> Schema:
 
 def is_type(attribute: inspect.Parameter) -> bool:
     return bool(attribute.annotation.startswith("DTypeLike"))
-
-
-def input_array(name: str, value: Any) -> Array:
-    """An operator's input. The end of a range may be any number."""
-    array = checks.as_array(name, value)
-    if "min" in name or "max" in name:
-        if array.dtype.kind not in "fiu":
-            raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
-        return _to_float32(array)
-    if name in BY_VALUE and isinstance(value, list | tuple) and not array.size:
-        return array.astype(INT32)
-    return tensor_array(name, value)
-
-
-def tensor_array(name: str, value: Any) -> Array:
-    """Contiguous and aligned. Python's floats become float32."""
-    array = checks.as_array(name, value)
-    if array.dtype == FLOAT64 and not isinstance(value, np.ndarray):
-        return _to_float32(array)
-    if array.dtype in TENSOR_TYPES and array.flags.c_contiguous and array.flags.aligned:
-        return array
-    return np.array(array, checks.tensor(name, array, TENSOR_TYPES).dtype, order="C")
-
-
-def _to_float32(array: Array) -> Array:
-    with np.errstate(over="ignore", under="ignore"):
-        return array.astype(FLOAT32, order="C")
 
 
 def _attribute(parameter: inspect.Parameter, value: Any) -> Any:

@@ -9,24 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from exact8.graph.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
-from exact8.numerics import DType
+from exact8.layers.checks import FLOAT64
+from exact8.numerics import DType, limits
 
 from .guards import ensure, expect, expect_bias, expect_type
-from .numbers import (
-    FLOAT64,
-    at_most,
-    away,
-    both,
-    clamp,
-    is_zero,
-    larger,
-    less,
-    limits,
-    once,
-    saturate,
-    smaller,
-    truncate,
-)
+from .numbers import at_most, away, both, clamp, is_zero, larger, less, once, saturate, smaller, truncate
 from .ranges import Quantized, Range, expect_end, qint32_range, symmetric_range
 from .registration import defines
 from .sums import Contraction

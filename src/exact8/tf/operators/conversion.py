@@ -10,26 +10,12 @@ from exact8.graph.reductions import reduce
 from exact8.graph.tensor import FLOAT32, INT8, INT32, INT64, UINT8, Tensor, apply
 from exact8.kernels.reduction import Reduction
 from exact8.layers import checks
-from exact8.numerics import DType
+from exact8.layers.checks import FLOAT64
+from exact8.numerics import DType, limits
 
 from ..dtypes import QUANTIZED
 from .guards import ensure, expect, expect_type, fits_float32
-from .numbers import (
-    FLOAT64,
-    absolute,
-    at_most,
-    away,
-    both,
-    clamp,
-    larger,
-    less,
-    limits,
-    once,
-    round_to_byte,
-    smaller,
-    truncate,
-    where,
-)
+from .numbers import absolute, at_most, away, both, clamp, larger, less, once, round_to_byte, smaller, truncate, where
 from .ranges import Quantized, Range
 from .registration import defines
 

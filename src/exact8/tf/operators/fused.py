@@ -9,11 +9,12 @@ from typing import Any
 
 from exact8.graph.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.layers import checks
-from exact8.numerics import DType
+from exact8.layers.checks import FLOAT64
+from exact8.numerics import DType, limits
 
 from . import classic
 from .guards import ensure, expect, expect_bias, expect_type, fits_float32
-from .numbers import FLOAT64, at_most, clamp, is_zero, larger, limits, once, round_to_byte
+from .numbers import at_most, clamp, is_zero, larger, once, round_to_byte
 from .ranges import Quantized, Range, expect_end, qint32_range
 from .registration import defines
 from .sums import Contraction
@@ -25,7 +26,7 @@ _BYTES, _FLOAT, _EITHER = (UINT8, INT8), (FLOAT32,), (FLOAT32, INT32)
 
 
 @dataclass(frozen=True)
-class Stages:
+class _Variant:
     """What tells one fused operator from another."""
 
     output: DType
@@ -38,29 +39,29 @@ class Stages:
     depthwise: bool = False
 
 
-MATMULS = {
-    "QuantizedMatMulWithBias": Stages(INT32, _EITHER),
-    "QuantizedMatMulWithBiasAndRelu": Stages(INT32, _FLOAT, relu=True),
-    "QuantizedMatMulWithBiasAndDequantize": Stages(FLOAT32, _EITHER),
-    "QuantizedMatMulWithBiasAndRequantize": Stages(UINT8, _EITHER),
-    "QuantizedMatMulWithBiasAndReluAndRequantize": Stages(UINT8, _EITHER, relu=True),
+_MATMULS = {
+    "QuantizedMatMulWithBias": _Variant(INT32, _EITHER),
+    "QuantizedMatMulWithBiasAndRelu": _Variant(INT32, _FLOAT, relu=True),
+    "QuantizedMatMulWithBiasAndDequantize": _Variant(FLOAT32, _EITHER),
+    "QuantizedMatMulWithBiasAndRequantize": _Variant(UINT8, _EITHER),
+    "QuantizedMatMulWithBiasAndReluAndRequantize": _Variant(UINT8, _EITHER, relu=True),
 }
-CONVOLUTIONS = {
-    "QuantizedConv2DPerChannel": Stages(INT32),
-    "QuantizedConv2DAndRelu": Stages(INT32, relu=True),
-    "QuantizedConv2DAndRequantize": Stages(INT8, per_channel=False),
-    "QuantizedConv2DAndReluAndRequantize": Stages(UINT8, relu=True),
-    "QuantizedConv2DWithBias": Stages(INT32, _FLOAT, input=_BYTES),
-    "QuantizedConv2DWithBiasAndRelu": Stages(INT32, _FLOAT, relu=True, input=_BYTES),
-    "QuantizedConv2DWithBiasAndRequantize": Stages(INT8, _EITHER, input=_BYTES),
-    "QuantizedConv2DWithBiasAndReluAndRequantize": Stages(UINT8, _EITHER, relu=True, input=_BYTES),
-    "QuantizedConv2DWithBiasSumAndRelu": Stages(INT32, _FLOAT, FLOAT32, relu=True),
-    "QuantizedConv2DWithBiasSumAndReluAndRequantize": Stages(UINT8, _EITHER, UINT8, relu=True),
-    "QuantizedConv2DWithBiasSignedSumAndReluAndRequantize": Stages(UINT8, _EITHER, INT8, relu=True),
-    "QuantizedDepthwiseConv2D": Stages(INT32, depthwise=True),
-    "QuantizedDepthwiseConv2DWithBias": Stages(INT32, _FLOAT, depthwise=True),
-    "QuantizedDepthwiseConv2DWithBiasAndRelu": Stages(INT32, _FLOAT, relu=True, depthwise=True),
-    "QuantizedDepthwiseConv2DWithBiasAndReluAndRequantize": Stages(UINT8, _EITHER, relu=True, depthwise=True),
+_CONVOLUTIONS = {
+    "QuantizedConv2DPerChannel": _Variant(INT32),
+    "QuantizedConv2DAndRelu": _Variant(INT32, relu=True),
+    "QuantizedConv2DAndRequantize": _Variant(INT8, per_channel=False),
+    "QuantizedConv2DAndReluAndRequantize": _Variant(UINT8, relu=True),
+    "QuantizedConv2DWithBias": _Variant(INT32, _FLOAT, input=_BYTES),
+    "QuantizedConv2DWithBiasAndRelu": _Variant(INT32, _FLOAT, relu=True, input=_BYTES),
+    "QuantizedConv2DWithBiasAndRequantize": _Variant(INT8, _EITHER, input=_BYTES),
+    "QuantizedConv2DWithBiasAndReluAndRequantize": _Variant(UINT8, _EITHER, relu=True, input=_BYTES),
+    "QuantizedConv2DWithBiasSumAndRelu": _Variant(INT32, _FLOAT, FLOAT32, relu=True),
+    "QuantizedConv2DWithBiasSumAndReluAndRequantize": _Variant(UINT8, _EITHER, UINT8, relu=True),
+    "QuantizedConv2DWithBiasSignedSumAndReluAndRequantize": _Variant(UINT8, _EITHER, INT8, relu=True),
+    "QuantizedDepthwiseConv2D": _Variant(INT32, depthwise=True),
+    "QuantizedDepthwiseConv2DWithBias": _Variant(INT32, _FLOAT, depthwise=True),
+    "QuantizedDepthwiseConv2DWithBiasAndRelu": _Variant(INT32, _FLOAT, relu=True, depthwise=True),
+    "QuantizedDepthwiseConv2DWithBiasAndReluAndRequantize": _Variant(UINT8, _EITHER, relu=True, depthwise=True),
 }
 
 
@@ -95,75 +96,75 @@ class _Total:
         return apply("convert", whole, dtype=INT32), *ends
 
 
-def _relative(step: Tensor, sources: object, unit: Tensor, frozen: Range) -> Tensor:
+def _relative(step: Tensor, sources: object, unit: Tensor, freezed: Range) -> Tensor:
     ratio = once(step / unit)
-    ensure(at_most(ratio, _MAX_STEP), f"{sources} give a step over 2^90 times that of {frozen}")
+    ensure(at_most(ratio, _MAX_STEP), f"{sources} give a step over 2^90 times that of {freezed}")
     return ratio
 
 
 def fused_matmul(
-    stages: Stages, *, a: Tensor, b: Tensor, bias: Tensor, min_a: Tensor, max_a: Tensor, min_b: Tensor, max_b: Tensor,
-    Toutput: DType, transpose_a: int, transpose_b: int, input_quant_mode: str, **freezed: Tensor,
+    variant: _Variant, *, a: Tensor, b: Tensor, bias: Tensor, min_a: Tensor, max_a: Tensor, min_b: Tensor,
+    max_b: Tensor, Toutput: DType, transpose_a: int, transpose_b: int, input_quant_mode: str, **ends: Tensor,
 ) -> Quantized | Tensor:  # fmt: skip
-    expect("a", a, stages.input, 2)
+    expect("a", a, variant.input, 2)
     expect("b", b, [INT8], 2)
-    expect_type("Toutput", Toutput, [stages.output])
+    expect_type("Toutput", Toutput, [variant.output])
     product = Contraction.of_matrices(a, b, transpose_a, transpose_b)
     is_min_first = checks.choice("input_quant_mode", input_quant_mode, ("MIN_FIRST", "SCALED")) == "MIN_FIRST"
     a_range, b_range = Range.of("*_a", min_a, max_a), Range.of("*_b", min_b, max_b)
     a_step = a_range.spanning_scale() if is_min_first else a_range.symmetric_scale(UINT8)
     step = once(a_step * b_range.symmetric_scale(INT8))
-    total = _Total(product.sums(), step, f"{a_range} with {b_range}").with_bias(bias, stages.bias)
+    total = _Total(product.sums(), step, f"{a_range} with {b_range}").with_bias(bias, variant.bias)
     assert total.offset is not None
     offset = total.offset
     if is_min_first and bias.dtype == FLOAT32 and not is_zero(a_range.low):
         offset = offset + once(a_range.low.to(FLOAT64) / a_step) * product.weight_sums().to(FLOAT64)
         total = replace(total, offset=offset)
 
-    if stages.output == INT32:
-        return total.to_qint32(stages.relu)
-    if stages.output == FLOAT32:
-        for name, end in freezed.items():
+    if variant.output == INT32:
+        return total.to_qint32(variant.relu)
+    if variant.output == FLOAT32:
+        for name, end in ends.items():
             expect_end(name, end)
         ensure(fits_float32(step), f"the result's step, from {total.sources}, is too large for float32")
         ensure(fits_float32(once(offset) * step), "bias, with the share of min_a, is too large for float32")
         return (total.in_steps() * step).to(FLOAT32)
-    frozen = Range.of("*_freezed_output", freezed["min_freezed_output"], freezed["max_freezed_output"])
-    factor = once(step / frozen.symmetric_scale(UINT8))
-    return round_to_byte((total.in_steps() * factor).to(FLOAT32), UINT8), *frozen.ends
+    freezed = Range.of("*_freezed_output", ends["min_freezed_output"], ends["max_freezed_output"])
+    factor = once(step / freezed.symmetric_scale(UINT8))
+    return round_to_byte((total.in_steps() * factor).to(FLOAT32), UINT8), *freezed.ends
 
 
 def fused_convolution(
-    stages: Stages, *, input: Tensor, filter: Tensor, min_input: Tensor, max_input: Tensor, min_filter: Tensor,
+    variant: _Variant, *, input: Tensor, filter: Tensor, min_input: Tensor, max_input: Tensor, min_filter: Tensor,
     max_filter: Tensor, out_type: DType, strides: Sequence[int], padding: str, dilations: Sequence[int],
     padding_list: Sequence[int] = (), bias: Tensor | None = None, summand: Tensor | None = None, **ends: Tensor,
 ) -> Quantized:  # fmt: skip
-    expect("input", input, stages.input, 4)
+    expect("input", input, variant.input, 4)
     expect("filter", filter, [INT8], 4)
-    expect_type("out_type", out_type, [stages.output])
-    if stages.depthwise:
+    expect_type("out_type", out_type, [variant.output])
+    if variant.depthwise:
         height, width, channels, multiplier = filter.shape
         if input.shape[3] != channels:
             raise ValueError(f"input has {input.shape[3]} channels, but filter is for {channels}")
         filter = filter.reshape((height, width, min(channels, 1), channels * multiplier))
     product = Contraction.of_images(input, filter, strides, padding, dilations, padding_list)
     input_range = Range.of("*_input", min_input, max_input)
-    filter_range = Range.of("*_filter", min_filter, max_filter, product.channels if stages.per_channel else None)
+    filter_range = Range.of("*_filter", min_filter, max_filter, product.channels if variant.per_channel else None)
     step = once(input_range.symmetric_scale(input.dtype) * filter_range.symmetric_scale(INT8))
     total = _Total(product.sums(), step, f"{input_range} with {filter_range}")
     if bias is not None:
-        total = total.with_bias(bias, stages.bias)
-    if summand is not None and stages.summand is not None:
-        expect("summand", once(summand), [stages.summand], 4)
+        total = total.with_bias(bias, variant.bias)
+    if summand is not None and variant.summand is not None:
+        expect("summand", once(summand), [variant.summand], 4)
         for axis, (size, wanted) in enumerate(zip(summand.shape, total.sums.shape, strict=True)):
             if size != wanted:
                 raise ValueError(f"summand has size {size} on axis {axis}, but the output has {wanted}")
-    if stages.output == INT32:
-        return total.to_qint32(stages.relu, summand)
+    if variant.output == INT32:
+        return total.to_qint32(variant.relu, summand)
 
-    frozen = Range.of("*_freezed_output", ends["min_freezed_output"], ends["max_freezed_output"])
-    unit = frozen.symmetric_scale(stages.output)
-    factor, steps = _relative(step, total.sources, unit, frozen), total.sums.to(FLOAT32)
+    freezed = Range.of("*_freezed_output", ends["min_freezed_output"], ends["max_freezed_output"])
+    unit = freezed.symmetric_scale(variant.output)
+    factor, steps = _relative(step, total.sources, unit, freezed), total.sums.to(FLOAT32)
     if total.offset is None:
         steps = steps * once(factor.to(FLOAT32))
     else:
@@ -171,9 +172,9 @@ def fused_convolution(
         steps = apply("fma", steps, once(factor.to(FLOAT32)), once(offset.to(FLOAT32)))
     if summand is not None:
         summand_range = Range.of("*_summand", ends["min_summand"], ends["max_summand"])
-        weight = _relative(summand_range.symmetric_scale(summand.dtype), summand_range, unit, frozen)
+        weight = _relative(summand_range.symmetric_scale(summand.dtype), summand_range, unit, freezed)
         steps = apply("fma", summand.to(INT32).to(FLOAT32), weight.to(FLOAT32), steps)
-    return round_to_byte(steps, stages.output), *frozen.ends
+    return round_to_byte(steps, variant.output), *freezed.ends
 
 
 @defines("QuantizedConv2D")
@@ -182,9 +183,9 @@ def plain_convolution(*, filter: Tensor, **others: Any) -> Quantized:
     expect("filter", filter, _BYTES, 4)
     if filter.dtype == UINT8:
         return classic.convolution(filter=filter, **others)
-    return fused_convolution(Stages(INT32, per_channel=False), filter=filter, **others)
+    return fused_convolution(_Variant(INT32, per_channel=False), filter=filter, **others)
 
 
-for _definition, _variants in ((fused_matmul, MATMULS), (fused_convolution, CONVOLUTIONS)):
-    for _name, _stages in _variants.items():
-        defines(_name)(functools.partial(_definition, _stages))
+for _definition, _variants in ((fused_matmul, _MATMULS), (fused_convolution, _CONVOLUTIONS)):
+    for _name, _variant in _variants.items():
+        defines(_name)(functools.partial(_definition, _variant))

@@ -13,11 +13,11 @@ import numpy as np
 from exact8.graph.tensor import BOOL, INT64, UINT8, Tensor, apply
 from exact8.graph.trace import Label, Trace
 from exact8.kernels.gather import gather_step
-from exact8.numerics import DType
+from exact8.numerics import FLOAT32_MAX, DType
 from exact8.runtime import Ref
 
 from ..dtypes import type_name
-from .numbers import FLOAT32_MAX, absolute, at_most
+from .numbers import absolute, at_most
 
 _ONE_BYTE = Ref.to(np.zeros(1, np.uint8))
 

@@ -14,7 +14,7 @@ from exact8.graph.tensor import INT8, INT32, INT64, UINT8, Tensor
 from exact8.graph.windows import Slide, pool
 from exact8.kernels.reduction import Reduction
 from exact8.layers import checks
-from exact8.numerics import INT32_MAX, Array
+from exact8.numerics import INT32_MAX, MAX_RANK, Array
 
 from ..dtypes import QUANTIZED
 from .guards import expect, expect_type
@@ -102,8 +102,8 @@ def concat(
 def reshape(*, tensor: Tensor, shape: Array, input_min: Tensor, input_max: Tensor) -> Quantized:
     expect("tensor", tensor, tuple(QUANTIZED.values()))
     expect_type("shape", shape.dtype, [INT32, INT64])
-    if shape.ndim != 1 or shape.size > checks.MAX_RANK or shape.min(initial=0) < -1 or (shape == -1).sum() > 1:
-        raise ValueError(f"shape must be a vector of up to {checks.MAX_RANK} sizes, of which one may be -1")
+    if shape.ndim != 1 or shape.size > MAX_RANK or shape.min(initial=0) < -1 or (shape == -1).sum() > 1:
+        raise ValueError(f"shape must be a vector of up to {MAX_RANK} sizes, of which one may be -1")
     known = math.prod(size for size in shape.tolist() if size != -1)
     sizes = tuple(tensor.size // max(known, 1) if size == -1 else size for size in shape.tolist())
     if math.prod(sizes) != tensor.size:

@@ -6,14 +6,7 @@ import numpy as np
 
 from exact8.graph.tensor import BOOL, FLOAT32, INT32, Operand, Tensor, apply
 from exact8.kernels.formula import ROUNDER_BITS
-from exact8.numerics import DType
-
-FLOAT64 = np.dtype(np.float64)
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def limits(dtype: DType) -> tuple[int, int]:
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+from exact8.numerics import DType, limits
 
 
 def less(a: Operand, b: Operand) -> Tensor:

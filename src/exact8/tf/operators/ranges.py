@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from exact8.graph.tensor import FLOAT32, Tensor, apply
-from exact8.numerics import DType
+from exact8.layers.checks import FLOAT64
+from exact8.numerics import FLOAT32_TINIEST, DType, limits
 
 from .guards import ensure, expect, fits_float32
-from .numbers import FLOAT64, absolute, at_most, away, both, clamp, larger, less, limits, once, where
+from .numbers import absolute, at_most, away, both, clamp, larger, less, once, where
 
 Quantized = tuple[Tensor, Tensor, Tensor]
 """Codes, and the two ends of their range."""
 
-_TINIEST = float(np.finfo(np.float32).smallest_subnormal)
 _LARGEST_INT32_FLOAT = 2**31 - 128
 
 
@@ -112,7 +110,7 @@ class Range:
         return once(where(less(0, step), away(self.low / step) * step, self.low))
 
     def _usable(self, scale: Tensor) -> Tensor:
-        ensure(at_most(_TINIEST, once(scale)), f"{self} give a scale of zero")
+        ensure(at_most(FLOAT32_TINIEST, once(scale)), f"{self} give a scale of zero")
         return scale
 
 

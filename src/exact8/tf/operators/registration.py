@@ -12,8 +12,9 @@ from typing import Any
 from exact8 import tf
 from exact8.graph.registry import Function, operator
 
+from ..arrays import BY_VALUE
 from ..dtypes import as_dtype
-from ..schema import BY_VALUE, Schema, is_type, schema_of
+from ..schema import Schema, is_type, schema_of
 from .guards import expect_type
 
 # TensorFlow's graph rewrites leave these on nodes. A plan sees for itself what is constant.
