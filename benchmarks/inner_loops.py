@@ -24,13 +24,17 @@ BACK_ENDS = {
     "neon-dot": ("sdot", 4, ("neoverse-n1", "cortex-a55")),
     "neon": ("smull", 2, ("cortex-a72", "cortex-a53")),
 }
+# The chains' two loops, by their multiplies. The tile of 4 x 8 has 16 too, in a loop that also widens.
+CHAIN_TILES = {16: ("int16 chains of 32 or more", "4 x 16"), 32: ("int16 chains of 16", "8 x 8")}
 ITERATIONS = 200
 _BLOCK_THAT_REPEATS = re.compile(r"^(\.?LBB\w+):.*\n((?:(?!\.?LBB\w+:).*\n)*?.*\s\1\n)", re.MULTILINE)
 
 
-def inner_loop(assembly, instruction):
-    """The lines of the loop that has the most of this instruction, which is the full register tile's."""
+def inner_loop(assembly, instruction, count=None):
+    """The lines of the loop that has the most of this instruction, or of the shortest that has `count` of them."""
     loops = [match[2] for match in _BLOCK_THAT_REPEATS.finditer(assembly)]
+    if count:
+        return min((loop.splitlines() for loop in loops if loop.count(instruction) == count), key=len)
     return max(loops, key=lambda loop: loop.count(instruction)).splitlines()
 
 
@@ -46,11 +50,11 @@ def main():
     print("| Back end | Strategy | Rows x channels | CPU model | Cycles | Of peak |\n|---|---|---|---|--:|--:|")
     for name, (instruction, _, cpus) in BACK_ENDS.items():
         isa = REGISTRY[name]
-        kernels = [(dot, f"{dot.rows} x {dot.channels}", Gemm(isa, dot, corrected=False)) for dot in isa.dots]
+        kernels = [(dot, f"{dot.rows} x {dot.channels}", Gemm(isa, dot, corrected=False), None) for dot in isa.dots]
         if isa.dots[0].backs_long_chains:
-            kernels.insert(0, ("long int16 chains", "4 x 16", MultiplyChains(isa)))
-        for strategy, tile, kernel in kernels:
-            loop = inner_loop(jit.assembly(kernel), instruction)
+            kernels[:0] = [(*names, MultiplyChains(isa), count) for count, names in CHAIN_TILES.items()]
+        for strategy, tile, kernel, count in kernels:
+            loop = inner_loop(jit.assembly(kernel), instruction, count)
             multiplies = [line for line in loop if instruction in line]
             for cpu in cpus:
                 cycles = simulate(program, isa.target.architecture, cpu, loop, "Total Cycles") / ITERATIONS

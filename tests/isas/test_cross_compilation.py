@@ -139,6 +139,7 @@ def test_inner_loops_use_their_instruction_and_spill_nothing(pretend, name, syst
         assert loop.count(instruction) * each * isa.lanes == dot.rows * dot.channels * dot.depth, dot
         assert not stack & set(re.findall(r"\w+", loop)), f"{dot} spills:\n{loop}"
     if isa.dots[0].backs_long_chains:
-        loop = "\n".join(INNER_LOOPS["inner_loop"](jit.assembly(chains.MultiplyChains(isa)), multiply))
-        assert loop.count(multiply) == loop.count("vpaddw") == 16
-        assert "%rsp" not in loop
+        for count in INNER_LOOPS["CHAIN_TILES"]:
+            loop = "\n".join(INNER_LOOPS["inner_loop"](jit.assembly(chains.MultiplyChains(isa)), multiply, count))
+            assert loop.count("vpaddw") == count
+            assert "%rsp" not in loop

@@ -25,6 +25,7 @@ _PRIMITIVES = (
     "saturation to uint8",
     "saturation to int8",
     "int16 pairs",
+    "table lookup",
 )
 
 
@@ -56,6 +57,8 @@ class _Exercise(Kernel):
         for at in loop(0, _LANES, wide):
             for part, codes in ((3, U8), (4, I8)):
                 ((out + part * _LANES).view(codes) + at).store(isa.saturate((words + at).load(wide), codes))
+            indices = jit.constant(U8.x(wide), range(wide)) + at.to(U8)
+            ((out + 6 * _LANES).view(U8) + at).store(isa.look_up(reals.view(U8), indices))
 
     def _product(self, dot: Dot, activations: Pointer, weights: Pointer, out: Pointer) -> None:
         for top in loop(0, _ROWS, dot.stacked_rows):

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I8, I16, I32, I64, U16, Pointer, Value, Var, loop, repeat, strips
+from exact8.jit import I8, I16, I32, I64, U16, Pointer, Type, Value, Var, loop, repeat, strips, when
 from exact8.numerics import Array, Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, read
 
@@ -23,9 +24,10 @@ from .centring import ALLOWANCE_UNIT, GROUP, OUTLIER_WORDS, SHORTEST_CHAIN, Cent
 
 LENGTHS = (128, 64, 32, SHORTEST_CHAIN)
 _TILE_HEIGHTS, _VECTORS = (4, 2, 1), 2
-# Groups to a turn of the inner loop. The last turn may pass the end of a panel, where the codes are zero.
-_STEPS = 2
-OVERRUN_BYTES = CACHE_LINE
+# Groups to a turn of the inner loop. For the shortest chains a turn is a chain, which pays from this depth on.
+_STEPS, _LEAST_SHORT_DEPTH = 2, 48
+OVERRUN_BYTES = 3 * CACHE_LINE
+"""The last turn may read this far past a panel, where the codes are zero."""
 # Sums of squares saturate at 65535.
 _MAX_LIMIT = 65534
 
@@ -162,42 +164,78 @@ class MultiplyChains(IsaKernel):
             for row in range(_TILE_HEIGHTS[0]):
                 (base + row * width).store(added)
             panel, sums = block + channel * args.padded_depth, out.view(I32) + channel
-            self._multiply_panel(args.plan, scratch, centred.length, rows, panel, base, sums)
+            is_short = (centred.length == SHORTEST_CHAIN) & (args.plan.depth >= _LEAST_SHORT_DEPTH)
+            with when(is_short):
+                self._multiply_short(args.plan, scratch, rows, panel, base, sums)
+            with when(~is_short):
+                self._multiply_long(args.plan, scratch, centred.length, rows, panel, base, sums)
             self._add_outliers((scratch + args.plan.outliers_at).view(I32), centred.outliers, panel, sums)
 
-    def _multiply_panel(
+    def _tiles(
+        self, plan: Any, scratch: Pointer, rows: Value, heights: tuple[int, ...]
+    ) -> Iterator[tuple[Value, int, Pointer, Pointer]]:
+        """Loops over tiles of rows, with the first row, the height, and where the codes and the starts begin."""
+        lanes, row_bytes = self.isa.lanes, centring.row_bytes(self.isa.lanes, plan.depth)
+        for top, height in strips(0, rows, heights):
+            strip, lane = (top & -lanes) * row_bytes, (top & lanes - 1) * GROUP
+            codes, starts = plan.codes_at + strip, plan.starts_at + centring.strip_starts(strip)
+            yield top, height, (scratch + (codes + lane)).opaque(), (scratch + (starts + lane)).opaque()
+
+    def _broadcast(self, strip: Pointer, row: int, element: Type) -> Value:
+        return strip.view(I32)[row].splat(self.isa.lanes).view(element)
+
+    def _widen(self, chain: Value) -> Value:
+        return self.isa.multiply_pairs(chain, jit.constant(chain.type, 1))
+
+    def _multiply_long(
         self, plan: Any, scratch: Pointer, length: Value, rows: Value, panel: Pointer, base: Pointer, sums: Pointer
     ) -> None:
-        isa, lanes, channels, width = self.isa, self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
-        # The next panel comes from far memory, so fetch it evenly over all the passes along this one.
-        ahead, fetched = panel + plan.depth * channels, Var(0)
-        passes = jit.maximum(rows // _TILE_HEIGHTS[0], 1)
-        fetch_bytes = jit.minimum((passes + _STEPS * GROUP * channels) // passes, CACHE_LINE)
-        row_bytes = centring.row_bytes(lanes, plan.depth)
-        all_codes, starts = scratch + plan.codes_at, scratch + plan.starts_at
-        for top, height in strips(0, rows, _TILE_HEIGHTS):
-            strip, lane = (top & -lanes) * row_bytes, (top & lanes - 1) * GROUP
-            codes, tile = (all_codes + (strip + lane)).opaque(), (sums + top * width).opaque()
-            start = Var(centring.strip_starts(strip) + lane)
-            for chain in repeat(0, plan.depth, length):
-                row_starts = [(starts + start).view(I32)[row].splat(lanes).view(I16) for row in range(height)]
-                totals = [[Var(value) for _ in range(_VECTORS)] for value in row_starts]
-                for steps in repeat(chain, jit.minimum(chain + length, plan.depth), _STEPS * GROUP):
+        """The registers hold a tile of chains, and each is added to its sum in memory when it ends."""
+        lanes, channels, width = self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
+        fetch = _fetcher(panel + plan.depth * channels, _STEPS * GROUP * channels, rows // _TILE_HEIGHTS[0])
+        for top, height, codes, starts in self._tiles(plan, scratch, rows, _TILE_HEIGHTS):
+            tile, start = (sums + top * width).opaque(), Var(0)
+            for first in repeat(0, plan.depth, length):
+                row_starts = [self._broadcast(starts + start, row, I16) for row in range(height)]
+                chains = [[Var(value) for _ in range(_VECTORS)] for value in row_starts]
+                for turn in repeat(first, jit.minimum(first + length, plan.depth), _STEPS * GROUP):
                     if height == _TILE_HEIGHTS[0]:  # With fewer rows, the hardware's own prefetch does better alone.
-                        (ahead + fetched).prefetch()
-                        fetched += fetch_bytes
-                    for k in (steps + step * GROUP for step in range(_STEPS)):
+                        fetch()
+                    for k in (turn + step * GROUP for step in range(_STEPS)):
                         weights = (panel + k * channels).load(GROUP * channels).split(GROUP * lanes)
-                        for row, row_totals in enumerate(totals):
-                            group = (codes + k * lanes).view(I32)[row].splat(lanes).view(I8)
-                            for total, weight in zip(row_totals, weights, strict=True):
-                                total += isa.multiply_byte_pairs(weight, group)
-                so_far, ones = tile.unless(chain == 0, base).opaque(), jit.constant(I16.x(2 * lanes), 1)
-                for row, row_totals in enumerate(totals):
-                    for vector, total in enumerate(row_totals):
+                        for row, row_chains in enumerate(chains):
+                            group = self._broadcast(codes + k * lanes, row, I8)
+                            for chain, weight in zip(row_chains, weights, strict=True):
+                                chain += self.isa.multiply_byte_pairs(weight, group)
+                so_far = tile.unless(first == 0, base).opaque()
+                for row, row_chains in enumerate(chains):
+                    for vector, chain in enumerate(row_chains):
                         at = row * width + vector * lanes
-                        (tile + at).store((so_far + at).load(lanes) + isa.multiply_pairs(total.get(), ones))
+                        (tile + at).store((so_far + at).load(lanes) + self._widen(chain.get()))
                 start += GROUP * lanes
+
+    def _multiply_short(
+        self, plan: Any, scratch: Pointer, rows: Value, panel: Pointer, base: Pointer, sums: Pointer
+    ) -> None:
+        """The registers hold one vector's weights for a whole chain, and a strip's sums."""
+        lanes, channels, width = self.isa.lanes, _VECTORS * self.isa.lanes, 4 * self.isa.lanes
+        fetch = _fetcher(panel + plan.depth * channels, SHORTEST_CHAIN * lanes, rows // lanes)
+        for top, height, codes, starts in self._tiles(plan, scratch, rows, (lanes, *_TILE_HEIGHTS)):
+            for channel in repeat(0, channels, lanes):
+                totals, start = [Var((base + channel).load(lanes)) for _ in range(height)], Var(0)
+                for first in repeat(0, plan.depth, SHORTEST_CHAIN):
+                    if height == lanes:
+                        fetch()
+                    steps = [first + k for k in range(0, SHORTEST_CHAIN, GROUP)]
+                    weights = [(panel + (k * channels + channel * GROUP)).load(GROUP * lanes) for k in steps]
+                    for row, total in enumerate(totals):
+                        chain = self._broadcast(starts + start, row, I16)
+                        for k, weight in zip(steps, weights, strict=True):
+                            chain += self.isa.multiply_byte_pairs(weight, self._broadcast(codes + k * lanes, row, I8))
+                        total += self._widen(chain)
+                    start += GROUP * lanes
+                for row, total in enumerate(totals):
+                    (sums + ((top + row) * width + channel)).store(total)
 
     def _add_outliers(self, outliers: Pointer, count: Value, panel: Pointer, sums: Pointer) -> None:
         isa, lanes = self.isa, self.isa.lanes
@@ -210,3 +248,15 @@ class MultiplyChains(IsaKernel):
                 total = sums + (row.to(I64) * (4 * lanes) + vector * lanes)
                 products = isa.multiply_pairs((weights << 8).view(I16) >> 8, even)
                 total.store(total.load(lanes) + (products + isa.multiply_pairs(weights.view(I16) >> 8, odd)))
+
+
+def _fetcher(ahead: Pointer, turn_bytes: int, passes: Value) -> Callable[[], None]:
+    """The next panel comes from far memory, so each turn of each pass along this one fetches its share."""
+    passes, fetched = jit.maximum(passes, 1), Var(0)
+    share = jit.minimum((passes + turn_bytes) // passes, CACHE_LINE)
+
+    def fetch() -> None:
+        (ahead + fetched).prefetch()
+        fetched.set(fetched + share)
+
+    return fetch

@@ -17,8 +17,7 @@ from exact8.numerics import Array, round_up
 from exact8.runtime import Ref, Step, aligned_empty
 
 from .elementwise import Evaluator
-from .formula import Term
-from .product import Integers, less_zero_point
+from .product import CentredWeights
 from .sliding import Sliding, sliding_step
 from .view import View
 from .window import Window
@@ -32,17 +31,14 @@ def _interleaved_order(channels: int) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class DepthwiseWeights:
-    """Weights less their zero point, as int16, in blocks of two vectors of channels.
+class DepthwiseWeights(CentredWeights):
+    """`packed` is int16 [block][pair of taps][channel, in interleaved order][2], less the zero point.
 
-    The last block ends with the last channel, overlapping its neighbour, so that no load passes a pixel.
+    A block is two vectors of channels. The last ends with the last channel, so that no load passes a pixel.
     """
 
-    packed: Array
-    """[block][pair of taps][channel, in interleaved order][2]."""
     sources: Array | None
     """[block][channel]: the input channel to read, unless it is the output's own and a block fits."""
-    sums: Array
     width: int
 
     @staticmethod
@@ -61,17 +57,10 @@ class DepthwiseWeights:
         packed[:] = blocks.transpose(2, 0, 3, 1).ravel()
         is_direct = channels == input_channels and channels >= width
         sources = None if is_direct else (members // (channels // input_channels)).astype(np.int64)
-        return DepthwiseWeights(packed, sources, centred.sum(0, np.int64), width)
+        return DepthwiseWeights(packed, centred.sum(0, np.int64), sources, width)
 
     def __str__(self) -> str:
         return "depthwise int16 pairs"
-
-    @property
-    def nbytes(self) -> int:
-        return self.packed.nbytes + self.sums.nbytes
-
-    def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term:
-        return less_zero_point(bias, input_zero_point, self.sums)
 
     def step(
         self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int

@@ -53,13 +53,28 @@ class Product:
 
     def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term:
         if isinstance(input_zero_point, Term) and isinstance(bias, int) and not bias:
-            sums = less_zero_point(self._terms[0], input_zero_point, self._terms[1])
+            sums = _less_zero_point(self._terms[0], input_zero_point, self._terms[1])
         else:
-            sums = less_zero_point(self.offsets + bias, input_zero_point, self.centred_sums)
+            sums = _less_zero_point(self.offsets + bias, input_zero_point, self.centred_sums)
         return sums - row_value(I32) * self.stored_zero_point if self.operand.needs_row_sums else sums
 
 
-def less_zero_point(offsets: Any, zero_point: Any, weight_sums: Any) -> Term:
+@dataclass(frozen=True, eq=False)
+class CentredWeights:
+    """For kernels that widen the codes, and so can take the zero point off the weights."""
+
+    packed: Array
+    sums: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes + self.sums.nbytes
+
+    def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term:
+        return _less_zero_point(bias, input_zero_point, self.sums)
+
+
+def _less_zero_point(offsets: Any, zero_point: Any, weight_sums: Any) -> Term:
     """`accumulator + offsets - zero_point * weight_sums`, with all that can be computed now folded."""
     if isinstance(zero_point, Term) or zero_point.size != 1:
         zero_point = zero_point if isinstance(zero_point, Term) else Term.constant(zero_point, I32)

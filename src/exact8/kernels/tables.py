@@ -35,7 +35,7 @@ class _Span(NamedTuple):
 
 def with_tables(isa: Isa, formula: Term) -> Term:
     terms = in_order(formula)
-    if _cost(terms) < _LOOKUP_COST:
+    if not any(term.inputs and _is_code(term) for term in terms) or _cost(terms) < _LOOKUP_COST:
         return formula
     # For each term, the codes that it follows from, or itself if nothing narrower decides it.
     sources: dict[Term, set[Term]] = {}

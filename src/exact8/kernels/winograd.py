@@ -24,9 +24,8 @@ from exact8.runtime import CACHE_LINE, Ref, Step, read, weight_memory
 from .base import IsaKernel, scratch_offsets, task_size
 from .chains import TYPICAL_COST
 from .elementwise import Evaluator, Tile, evaluate
-from .formula import Term
 from .moves import fill_bytes
-from .product import Integers, less_zero_point
+from .product import CentredWeights
 from .tiles import multiply_panel
 from .view import View
 from .window import Geometry, Window, is_inside
@@ -113,16 +112,15 @@ class _Arguments(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class WinogradWeights:
-    dot: Dot
-    packed: Array
-    """uint8 [panel][input channel / 2][tap][channel][2].
+class WinogradWeights(CentredWeights):
+    """`packed` is uint8 [panel][input channel / 2][tap][channel][2].
 
     The input channels that do not fill a vector are the first ones, and come last, so no load passes a pixel.
     """
+
+    dot: Dot
     zero_points: Array
     """int16 [panel][channel][2]."""
-    sums: Array
 
     @staticmethod
     def pack(isa: Isa, weights: Array, zero_point: Array, input_dtype: DType) -> WinogradWeights | None:
@@ -143,17 +141,10 @@ class WinogradWeights:
         packed = weight_memory(taps.size).reshape(-1, depth // 2, 9, dot.channels, 2)
         for odd in range(2):
             packed[..., odd] = taps[:, odd::2].reshape(9, depth // 2, -1, dot.channels).transpose(2, 1, 0, 3)
-        return WinogradWeights(dot, packed, zero_points.repeat(2), sums)
+        return WinogradWeights(packed, sums, dot, zero_points.repeat(2))
 
     def __str__(self) -> str:
         return "Winograd in int16"
-
-    @property
-    def nbytes(self) -> int:
-        return self.packed.nbytes + self.sums.nbytes
-
-    def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term:
-        return less_zero_point(bias, input_zero_point, self.sums)
 
     def step(
         self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
