@@ -12,6 +12,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^```(?:python|py)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"```.*?```|`[^`]*`", re.DOTALL)
 LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#]+)[^)]*\)")
+ANCHORED_LINK = re.compile(r"\]\(([\w./-]+\.md)?#([^)]+)\)")
+HEADING = re.compile(r"^#+ (.+)$", re.MULTILINE)
 
 
 def read(page):
@@ -32,6 +34,15 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = LOCAL_LINK.findall(CODE.sub("", read(page)))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_to_headings(page):
+    def anchors(target):
+        return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in HEADING.findall(read(target))]
+
+    links = ANCHORED_LINK.findall(CODE.sub("", read(page)))
+    assert [(file, name) for file, name in links if name not in anchors(page.parent / (file or page.name))] == []
 
 
 def test_readme_lists_every_page():

@@ -13,7 +13,7 @@ from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.graph.ports import NodeArg as NodeArg
 from exact8.graph.ports import described
 from exact8.numerics import Array
-from exact8.onnx.feeds import checked_feeds, listed
+from exact8.onnx.feeds import checked_feeds, feedable, listed
 from exact8.onnx.options import (
     CPU_PROVIDER,
     Providers,
@@ -40,7 +40,7 @@ class InferenceSession:
     The thread count is `threads`, else `sess_options.intra_op_num_threads`, else `EXACT8_THREADS`, else the CPUs
     that this process may use. Many threads may call a session at once. Its pickle holds the whole model.
 
-    With `memory_map`, an ONNX model's files are mapped rather than copied, which saves their size in memory. They
+    With `memory_map`, the model's files are mapped rather than copied, which saves up to their size in memory. They
     must then not be written to while the session lives: the system ends a process whose mapped file has shrunk.
     """
 
@@ -56,6 +56,8 @@ class InferenceSession:
         outputs: Iterable[str] | None = None,
         memory_map: bool = False,
     ) -> None:
+        if not isinstance(memory_map, bool):
+            raise TypeError(f"memory_map must be True or False, not {type(memory_map).__name__}")
         self._options = copied_options(sess_options)
         check_providers(providers, provider_options)
         self._threads = threads if threads is not None else self._options.intra_op_num_threads or None
@@ -124,10 +126,7 @@ class _LoadedModel:
         self._is_graphdef = source.is_graphdef
         self.model = read_source(source, inputs, outputs)
         graph = self.model.graph
-        # Exporters also write an empty shape for an unknown one, so ONNX Runtime holds no feed to it.
-        self._ports = {
-            port.name: replace(port, shape=port.shape or None) for port in (*graph.inputs, *self.model.overridable)
-        }
+        self._ports = feedable([*graph.inputs, *self.model.overridable])
         self._positions = {port.name: position for position, port in enumerate(graph.outputs)}
         build = functools.partial(_engine, graph, self._ports, threads, source)
         try:

@@ -53,8 +53,8 @@ def engines(monkeypatch):
     built = []
 
     class Recorded(exact8.session.Engine):
-        def __init__(self, graph, threads):
-            super().__init__(graph, threads)
+        def __init__(self, graph, threads, after_packing):
+            super().__init__(graph, threads, after_packing)
             built.append((threads, weakref.ref(self)))
 
     monkeypatch.setattr(exact8.session, "Engine", Recorded)

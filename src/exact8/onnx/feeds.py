@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,11 @@ _MAX_LISTED = 20
 def listed(names: Iterable[object]) -> str:
     shown = [quoted(str(name)) for name in names]
     return ", ".join(shown[:_MAX_LISTED] + ["..."] * (len(shown) > _MAX_LISTED)) or "none"
+
+
+def feedable(ports: Iterable[Port]) -> dict[str, Port]:
+    """By name. Exporters also write an empty shape for an unknown one, so ONNX Runtime holds no feed to it."""
+    return {port.name: replace(port, shape=port.shape or None) for port in ports}
 
 
 def checked_feeds(feed: Mapping[str, Any], graph: Graph, ports: Mapping[str, Port]) -> dict[str, Array]:
@@ -46,7 +52,7 @@ def _checked(value: object, port: Port) -> Array:
 
     if array.dtype != port.dtype and (array.dtype.isnative or array.dtype.newbyteorder() != port.dtype):
         raise _fault(port, f"must have dtype {port.dtype}, not {array.dtype}")
-    if port.shape is not None and array.shape != port.shape and not _fits(array.shape, port.shape):
+    if port.shape is not None and array.shape != port.shape and not fits(array.shape, port.shape):
         raise _fault(port, f"must have shape {list(port.shape)}, not {list(array.shape)}")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
@@ -56,7 +62,7 @@ def _checked(value: object, port: Port) -> Array:
         raise _fault(port, f"of shape {list(array.shape)} is too large for memory") from None
 
 
-def _fits(shape: tuple[int, ...], declared: tuple[int | str | None, ...]) -> bool:
+def fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     return len(shape) == len(declared) and all(
         size == wanted or not isinstance(wanted, int) for size, wanted in zip(shape, declared, strict=True)
     )

@@ -25,8 +25,11 @@ MAX_NESTING = 32
 MAX_INLINED = 300_000
 """The nodes, names and attributes that inlining functions may produce."""
 
-_FIRST_IR_WITH_DEFAULTS = 4
+FIRST_IR_WITH_DEFAULTS = 4
 """Before it every initializer had to be listed as an input, so being listed meant nothing."""
+NO_VERSION = 2**63 - 1
+"""What ONNX Runtime reports for a model that states no version of its own."""
+
 _FOUR_BIT_OPS = {f"com.microsoft.{op}" for op in ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized")}
 _TYPE_ATTRIBUTES = ("to", "output_dtype", "dtype")
 _CONSTANT_TYPES = {
@@ -59,6 +62,8 @@ def read_graph(model: ModelLike) -> Graph:
 
 def read_model(source: Source) -> Model:
     """Large constants are views of the source's bytes. None refers to protobuf's memory."""
+    if source.is_graphdef:
+        raise ModelError(f"{source.label} is a TensorFlow GraphDef, not an ONNX model")
     try:
         proto, cuts = wire.parse(source.data)
         if not proto.HasField("graph") or not proto.opset_import:
@@ -75,7 +80,7 @@ def read_model(source: Source) -> Model:
 
 
 def _overridable(proto: ModelProto, graph: Graph) -> list[Port]:
-    if proto.ir_version < _FIRST_IR_WITH_DEFAULTS:
+    if proto.ir_version < FIRST_IR_WITH_DEFAULTS:
         return []
     ports = [read_port(value, "input") for value in proto.graph.input if value.name in graph.constants]
     return [replace(port, dtype=graph.constants[port.name].dtype) for port in ports]
@@ -91,7 +96,7 @@ def _metadata(proto: ModelProto) -> ModelMetadata:
         domain=prose(proto.domain),
         description=prose(proto.doc_string),
         graph_description=prose(proto.graph.doc_string),
-        version=proto.model_version if proto.HasField("model_version") else 2**63 - 1,  # As in ONNX Runtime.
+        version=proto.model_version if proto.HasField("model_version") else NO_VERSION,
         custom_metadata_map={prose(entry.key): prose(entry.value) for entry in proto.metadata_props},
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import mmap
 import os
@@ -60,6 +61,7 @@ class Source:
     def __getstate__(self) -> dict[str, Any]:
         """With copies of what is mapped, one for each file."""
         copies = {id(data): bytes(data) for data in (self.data, *self._by_file.values())}
+        self.release_pages()
         tables = {name: vars(self)[name].items() for name in ("_by_location", "_by_file")}
         copied = {name: {key: copies[id(data)] for key, data in items} for name, items in tables.items()}
         return vars(self) | copied | {"data": copies[id(self.data)], "maps_files": False}
@@ -73,7 +75,8 @@ class Source:
         """Take what is mapped out of this process's memory, until it is next read."""
         for data in (self.data, *self._by_file.values()):
             if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-                data.madvise(mmap.MADV_DONTNEED)
+                with contextlib.suppress(OSError):  # A process that has locked its memory keeps the pages.
+                    data.madvise(mmap.MADV_DONTNEED)
 
     @property
     def is_text_graphdef(self) -> bool:
@@ -153,7 +156,7 @@ def _open_file(path: Path, memory_map: bool) -> Source:
 
 
 def _contents(path: Path, memory_map: bool) -> Contents:
-    if not memory_map or not path.stat().st_size:
+    if not memory_map or not path.stat().st_size:  # An empty file cannot be mapped.
         return path.read_bytes()
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

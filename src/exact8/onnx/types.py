@@ -5,23 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from exact8.graph.model import ModelError, Port, quoted
-from exact8.graph.ports import type_name as type_name
+from exact8.graph.operators.dtypes import DTYPES
 from exact8.numerics import MAX_ELEMENTS, MAX_RANK, DType
 
 from .schema import TensorProto, ValueInfoProto, text
-
-DTYPES: dict[int, DType] = {
-    TensorProto.FLOAT: np.dtype(np.float32),
-    TensorProto.DOUBLE: np.dtype(np.float64),
-    TensorProto.BOOL: np.dtype(np.bool_),
-    **{
-        getattr(TensorProto, name.upper()): np.dtype(name)
-        for name in ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
-    },
-}
 
 USE_8_BITS = "use the model's int8 or float32 file, or make an int8 one from float32 with exact8.quantize_model"
 

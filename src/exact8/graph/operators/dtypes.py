@@ -1,4 +1,4 @@
-"""ONNX's numbers for element types, as attributes give them."""
+"""ONNX's numbers for element types, as tensors and attributes give them."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import numpy as np
 
 from exact8.numerics import DType
 
-_DTYPES = {
+_NAMES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
     11: "float64", 12: "uint32", 13: "uint64",
 }  # fmt: skip
+DTYPES: dict[int, DType] = {number: np.dtype(name) for number, name in _NAMES.items()}
 
 
 def dtype_of(number: int) -> DType:
-    if number not in _DTYPES:
+    if number not in DTYPES:
         raise TypeError(f"ONNX's element type {number} is not supported")
-    return np.dtype(_DTYPES[number])
+    return DTYPES[number]

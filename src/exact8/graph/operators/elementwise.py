@@ -150,18 +150,18 @@ def relu(x: Tensor) -> Tensor:
     return quantized.clamp(x, 0.0, math.inf) if x.dtype == FLOAT32 else apply("at_least", x, 0)
 
 
+def _known_bound(bound: Tensor | None, default: float) -> float | None:
+    """None unless it is one number that is known while planning."""
+    if bound is None:
+        return default
+    return bound.value.item() if bound.value is not None and bound.shape in ((), (1,)) else None
+
+
 @operator("Clip", elementwise=True)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    bounds = [
-        default
-        if bound is None
-        else bound.value.item()
-        if bound.value is not None and bound.shape in ((), (1,))
-        else None
-        for bound, default in ((low, -math.inf), (high, math.inf))
-    ]
-    if x.dtype == FLOAT32 and bounds[0] is not None and bounds[1] is not None:
-        return quantized.clamp(x, bounds[0], bounds[1])
+    least, most = _known_bound(low, -math.inf), _known_bound(high, math.inf)
+    if x.dtype == FLOAT32 and least is not None and most is not None:
+        return quantized.clamp(x, least, most)
     x = x if low is None else apply("at_least", x, low)
     return x if high is None else apply("at_most", x, high)
 

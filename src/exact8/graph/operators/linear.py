@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from exact8.numerics import Shape
+
 from .. import quantized
 from ..convolution import convolution
 from ..matmul import matmul
@@ -18,6 +20,11 @@ def matmul_(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b)
 
 
+def _check_summand(c: Tensor | None, shape: Shape) -> None:
+    if c is not None and broadcast_shapes([shape, c.shape]) != shape:
+        raise ValueError(f"C has shape {c.shape}, which does not broadcast to {shape}")
+
+
 @operator("Gemm")
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
@@ -28,9 +35,7 @@ def gemm(
     if a.dtype.kind in "iu" and (alpha % 1 or beta % 1):
         raise ValueError(f"for {a.dtype}, alpha and beta must be whole numbers, not {alpha} and {beta}")
     a, b = a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b
-    shape = (a.shape[0], b.shape[1])
-    if c is not None and broadcast_shapes([shape, c.shape]) != shape:
-        raise ValueError(f"C has shape {c.shape}, which does not broadcast to {shape}")
+    _check_summand(c, (a.shape[0], b.shape[1]))
     if c is None or beta == 0:
         return quantized.times(matmul(a, b), alpha)
     if alpha == beta:
@@ -49,8 +54,7 @@ def stacked_gemm(
     if transA and a.rank > 1:
         a = a.transpose((*range(a.rank - 2), a.rank - 1, a.rank - 2))
     rows, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], b.shape[0 if transB else 1])
-    if c is not None and broadcast_shapes([shape, c.shape]) != shape:
-        raise ValueError(f"C has shape {c.shape}, which does not broadcast to {shape}")
+    _check_summand(c, shape)
     if c is not None and c.rank > 1:
         c = c.broadcast_to(shape).reshape((rows, shape[-1]))
     return gemm(a.reshape((rows, a.shape[-1])), b, c, alpha=alpha, beta=beta, transB=transB).reshape(shape)

@@ -97,7 +97,7 @@ def average_pool(
 ) -> Tensor:  # fmt: skip
     declared, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
     slides = with_ceiling(declared, sizes) if ceil_mode else declared
-    check_size(np.dtype(np.int64), tuple(max(s.out_size(size), 0) for s, size in zip(slides, sizes, strict=True)))
+    check_size(INT64, tuple(max(s.out_size(size), 0) for s, size in zip(slides, sizes, strict=True)))
     taken = _taps_within(slides, sizes, [(0, 0)] * len(sizes))
     divisor = _taps_within(slides, sizes, [slide.padding for slide in declared]) if count_include_pad else taken
     return average(x, lambda values, reduction: pool(values, slides, reduction), taken, np.maximum(divisor, 1))

@@ -44,7 +44,7 @@ def _extreme(reduction: Reduction, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    x = x.to(FLOAT32) if x.dtype.kind != "f" else x
+    x = _real(x)
     x.settle()
     top = reduce(x, axes, Reduction.MAX)
     shift = apply("where", apply("less", apply("absolute", top), math.inf, dtype=BOOL), top, 0, mixed=True)
