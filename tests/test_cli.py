@@ -1,8 +1,9 @@
-"""`run`, `bench`, `explain`, `verify` and `info`, through the command's own entry point."""
+"""Every command but `demo`, through the entry point."""
 
 import hashlib
 import json
 import os
+import re
 import sys
 import types
 from pathlib import Path
@@ -10,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tokenizers
 from onnx import numpy_helper
 
 import exact8
 from exact8.cli import app, main
 from exact8.cli.samples import given_or_generated
 from exact8.isa import choose_isa
+from exact8.quantizer.data import Preparation
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHTS = RANDOM.integers(0, 256, (100, 8), np.uint8), RANDOM.integers(-60, 60, (8, 3), np.int8)
@@ -120,6 +123,9 @@ def test_pickles_are_never_loaded(command):
         ("run m.onnx cut.npz", "'cut.npz' cannot be read"),
         ("run m.onnx both.npz -o m.onnx", "must name an .npz file"),
         ("run m.onnx both.npz -o none/out.npz", "folder that exists"),
+        ("run m.onnx both.npz -o both.npz", "would overwrite 'both.npz'"),
+        ("run m.onnx mask=both.npz ids.npy -o ./both.npz", "would overwrite 'both.npz'"),
+        ("run m.onnx both.npz --image-size 3x", "--image-size"),
         ("run m.onnx both.npz --threads 0", "threads"),
         ("bench m.onnx --seconds nan", "--seconds"),
         ("bench m.onnx --size height=3", "named axes are 'batch', 'length'"),
@@ -177,7 +183,9 @@ def test_generated_inputs_are_valid_and_seeded():
                   int32[b, n] position_ids, float[b, c, h, w] pixels, uint8[?, ?] codes) => (float[] y)
                  { y = Relu(pixels) }""")
     )
-    first, again, other = (given_or_generated(session, ["ids.npy"], ["h=5", "codes=7,9"], seed) for seed in (1, 1, 2))
+    first, again, other = (
+        given_or_generated(session, ["ids.npy"], ["h=5", "codes=7,9"], seed, Preparation()) for seed in (1, 1, 2)
+    )
     assert first["attention_mask"].tolist() == [[1, 1, 1]] * 2
     assert first["token_type_ids"].tolist() == [[0, 0, 0]] * 2
     assert first["position_ids"].tolist() == [[0, 1, 2]] * 2
@@ -193,6 +201,22 @@ def test_explain(command):
     assert (steps["MatMulInteger"]["kind"], steps["ReduceSum"]["kind"]) == ("int8", "float")
     assert sum(step["share"] for step in report["steps"]) == pytest.approx(1)
     assert steps["ReduceSum"]["note"] in command("explain m.onnx")
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_explain_fits_a_terminal_and_breaks_no_name(command, monkeypatch, width):
+    model = make_model()
+    for node in model.graph.node:
+        node.name = f"/encoder/layer.0/attention/output/{node.op_type}/{HOSTILE[:6]}"
+    onnx.save(model, "m.onnx")
+    steps = command("explain m.onnx --json")["steps"]
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(width))
+    printed = re.sub(r"\x1b\[\d+m", "", command("explain m.onnx"))
+    assert max(map(len, printed.splitlines())) <= width
+    assert all(node.name in printed for node in model.graph.node)
+    assert all(part in printed for step in steps for part in step["kernel"].split(", ", 1))
 
 
 def test_info(command, monkeypatch):
@@ -228,6 +252,15 @@ def test_verify_generates_one_input_everywhere(command):
     onnx.save(parse("(float[9] x, int8[9] b, int64[9] ids, float s) => (float[9] y) { y = Mul(x, s) }"), "g.onnx")
     hashes = [command(f"verify g.onnx --threads 1 --json --seed {seed}")["input_hash"] for seed in (0, 1)]
     assert hashes[0] == "9aa91bdcfe65fadcbc2473cff10feec2" != hashes[1]
+
+
+def test_verify_finds_the_tokenizer_beside_the_model(command):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "yes": 5}, "?"))
+    tokenizer.save("tokenizer.json")
+    Path("texts.txt").write_text("yes")
+    np.savez("yes.npz", input_ids=np.int64([[5]]), mask=np.float32([[1]]))
+    text, arrays = (command(f"verify m.onnx {file} --threads 1 --json") for file in ("texts.txt", "yes.npz"))
+    assert text == arrays
 
 
 @pytest.mark.skipif(len(exact8.available_isas()) == 1, reason="needs two back ends")
@@ -341,13 +374,15 @@ def test_quantize_and_compare_refuse_before_writing(command, dense, line, messag
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-@pytest.mark.parametrize("line", ["quantize f.onnx -o q.onnx", "compare f.onnx f.onnx --report r.html"])
+@pytest.mark.parametrize(
+    "line", ["quantize f.onnx -o q.onnx", "compare f.onnx f.onnx --report r.html", "run f.onnx x.npy -o y.npz"]
+)
 def test_an_interrupt_leaves_no_file(dense, monkeypatch, line):
     def interrupt(descriptor):
         raise KeyboardInterrupt
 
     before = set(Path().iterdir())
-    monkeypatch.setattr("exact8.quantizer.writing.os", types.SimpleNamespace(fsync=interrupt))
+    monkeypatch.setattr("exact8.quantizer.files.os", types.SimpleNamespace(fsync=interrupt))
     monkeypatch.setattr(sys, "argv", ["exact8", *line.split()])
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     with pytest.raises(SystemExit) as stop:

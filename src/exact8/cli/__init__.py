@@ -13,6 +13,7 @@ from .bench import bench
 from .compare import compare
 from .demo import demo
 from .explain import explain
+from .groups import with_groups_spread
 from .info import info
 from .output import error_lines
 from .quantize import quantize
@@ -21,7 +22,7 @@ from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (run, bench, explain, quantize, compare, verify, info, demo):
-    app.command()(_command)
+    app.command()(with_groups_spread(_command))
 
 
 def _show_version(is_asked: bool) -> None:

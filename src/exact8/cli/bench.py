@@ -15,26 +15,10 @@ from exact8.isa import current_isa
 from exact8.numerics import Array
 from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
-from exact8.session import InferenceSession
 
 from .info import cpu_name
-from .inputs import preparation
 from .models import model_path
-from .options import (
-    ImageSize,
-    InputNames,
-    Inputs,
-    Json,
-    MaxTokens,
-    Mean,
-    Model,
-    OutputNames,
-    Seed,
-    Sizes,
-    Std,
-    Threads,
-    Tokenizer,
-)
+from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, Sizes
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .peer import PeerError, differences, onnxruntime_call
 from .samples import batch_size, given_or_generated
@@ -52,25 +36,19 @@ def bench(
     seed: Seed = 0,
     seconds: Annotated[float, typer.Option("--seconds", help="How long to measure.")] = 5,
     alone: Annotated[bool, typer.Option("--alone", help="Leave ONNX Runtime out.")] = False,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    tokenizer: Tokenizer = None,
-    max_tokens: MaxTokens = None,
-    input_names: InputNames = None,
-    output_names: OutputNames = None,
-    threads: Threads = None,
+    *,
+    data: DataOptions,
+    load: LoadOptions,
     as_json: Json = False,
 ) -> None:
     """Measure latency and throughput, beside ONNX Runtime if it is installed. Missing inputs are generated."""
     if not 0 <= seconds <= _MAX_SECONDS:
         raise ValueError(f"--seconds must be from 0 to {_MAX_SECONDS}, not {seconds}")
-    threads, path = resolve_threads(threads), model_path(model)
+    threads, path = resolve_threads(load.threads), model_path(model)
     start = time.perf_counter()
-    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
+    session = load.session(path)
     load_seconds = time.perf_counter() - start
-    how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
-    feeds = given_or_generated(session, inputs, sizes, seed, how)
+    feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(path))
     outputs, names = session.run(None, feeds), [port.name for port in session.get_outputs()]
 
     peers: dict[str, Callable[[], list[Array]]] = {}

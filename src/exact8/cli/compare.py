@@ -9,32 +9,29 @@ import typer
 
 from exact8.quantizer.analysis import compare_models
 
-from .inputs import preparation
+from .destinations import PAGE_SUFFIXES, check_destination
 from .models import model_path
-from .options import MODEL_HELP, ImageSize, Inputs, Json, MaxTokens, Mean, Page, SampleLimit, Std, Threads, Tokenizer
+from .options import FLOAT_MODEL_HELP, DataOptions, Inputs, Json, Page, SampleLimit, Threads
 from .output import print_fields, print_json
 from .progress import shown_progress
-from .report import check_page, print_report, samples_for, write_page
+from .report import print_report, samples_for, write_page
 
 
 def compare(
-    float_model: Annotated[str, typer.Argument(metavar="FLOAT", help=MODEL_HELP, show_default=False)],
+    float_model: Annotated[str, typer.Argument(metavar="FLOAT", help=FLOAT_MODEL_HELP, show_default=False)],
     int8_model: Annotated[str, typer.Argument(metavar="INT8", help="The same model, from any quantizer.")],
     inputs: Inputs = None,
     page: Page = None,
     limit: SampleLimit = 64,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    tokenizer: Tokenizer = None,
-    max_tokens: MaxTokens = None,
+    *,
+    data: DataOptions,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Show what quantization did to a model's size, speed and accuracy, layer by layer."""
     before, after = model_path(float_model), model_path(int8_model)
-    check_page(page, [before, after, tokenizer, *(inputs or ())])
-    samples = samples_for(before, inputs, preparation(before, image_size, mean, std, tokenizer, max_tokens), limit)
+    check_destination("--report", page, [before, after, data.tokenizer, *(inputs or ())], PAGE_SUFFIXES)
+    samples = samples_for(before, inputs, data.preparation(before), limit)
     with shown_progress() as progress:
         comparison = compare_models(before, after, samples, threads=threads, notes=samples.notes, progress=progress)
     if page:

@@ -6,26 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from exact8.session import InferenceSession
-
-from .inputs import preparation
 from .models import model_path
-from .options import (
-    ImageSize,
-    InputNames,
-    Inputs,
-    Json,
-    MaxTokens,
-    Mean,
-    Model,
-    OutputNames,
-    Seed,
-    Sizes,
-    Std,
-    Threads,
-    Tokenizer,
-)
-from .output import print_fields, print_json, print_table, shapes_line, shapes_of
+from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, Sizes
+from .output import print_fields, print_json, print_wide_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
 
@@ -34,21 +17,15 @@ def explain(
     inputs: Inputs = None,
     sizes: Sizes = None,
     seed: Seed = 0,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    tokenizer: Tokenizer = None,
-    max_tokens: MaxTokens = None,
-    input_names: InputNames = None,
-    output_names: OutputNames = None,
-    threads: Threads = None,
+    *,
+    data: DataOptions,
+    load: LoadOptions,
     as_json: Json = False,
 ) -> None:
     """Show each step of a run: its nodes, kernel, kind, time and roofline, and why it is not in int8."""
     path = model_path(model)
-    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
-    how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
-    feeds = given_or_generated(session, inputs, sizes, seed, how)
+    session = load.session(path)
+    feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(path))
     steps = session.explain(feeds)
     total = sum(step.seconds for step in steps)
     shares = [step.seconds / total if total else 0.0 for step in steps]
@@ -60,22 +37,25 @@ def explain(
         print_json({"model": model, "inputs": shapes_of(feeds), "seconds": total, "kinds": kinds, "steps": listed})
         return
 
-    notes = list(dict.fromkeys(step.note for step in steps if step.note))
-    marks = {note: f" ({number})" for number, note in enumerate(notes, 1)}
+    marks: dict[str, str] = {}
+
+    def marked(text: str, remark: str) -> str:
+        """Remarks are long and repeat, so each stands once, under the table."""
+        return f"{text} {marks.setdefault(remark, f'({len(marks) + 1})')}" if remark else text
+
     rows = [
         [
-            number, step.kernel, step.kind + marks.get(step.note, ""), f"{share:.1%}",
+            number, marked(*step.kernel.partition(", ")[::2]), marked(step.kind, step.note), f"{share:.1%}",
             f"{step.seconds * 1e6:.0f}", f"{step.least_seconds * 1e6:.0f}", _brief(step.nodes),
         ]
         for number, (step, share) in enumerate(zip(steps, shares, strict=True), 1)
     ]  # fmt: skip
-    print_table(
-        ["Step", "Kernel", "Kind", "Time", "µs", "Least", "Nodes"], rows, numbers=["Step", "Time", "µs", "Least"]
-    )
+    headings = ["Step", "Kernel", "Kind", "Time", "µs", "Least", "Nodes"]
+    print_wide_table(headings, rows, numbers=["Step", "Time", "µs", "Least"])
     summary = {"inputs": shapes_line(feeds), "time": f"{total * 1e3:.3f} ms in {len(steps)} steps"}
     summary["least"] = f"{sum(step.least_seconds for step in steps) * 1e3:.3f} ms, by its multiplies and its bytes"
     summary |= {kind: f"{share:.1%}" for kind, share in kinds.items()}
-    print_fields(summary | {mark.strip(): note for note, mark in marks.items()})
+    print_fields(summary | {mark: remark for remark, mark in marks.items()})
 
 
 def _brief(names: Sequence[str]) -> str:

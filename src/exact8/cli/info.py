@@ -14,22 +14,20 @@ from exact8 import __version__
 from exact8.isa import available_isas, current_choice
 from exact8.jit import cache
 from exact8.runtime import resolve_threads
-from exact8.session import InferenceSession
 
 from .models import model_path
-from .options import MODEL_HELP, InputNames, Json, OutputNames, Threads
+from .options import MODEL_HELP, Json, LoadOptions
 from .output import print_fields, print_json, print_table
 
 
 def info(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
-    input_names: InputNames = None,
-    output_names: OutputNames = None,
-    threads: Threads = None,
+    *,
+    load: LoadOptions,
     as_json: Json = False,
 ) -> None:
     """Show the version, CPU, back ends, threads and kernel cache, and a model's inputs and outputs."""
-    if model is None and (input_names or output_names):
+    if model is None and (load.input_names or load.output_names):
         raise ValueError("--input-name and --output-name need a MODEL")
     choice = current_choice()
     fields = {
@@ -39,12 +37,12 @@ def info(
         "isa": choice.isa.name,
         "reason": choice.reason,
         "isas": list(available_isas()),
-        "threads": resolve_threads(threads),
+        "threads": resolve_threads(load.threads),
         "cache": str(cache.folder()),
     }
     ports = {}
     if model is not None:
-        session = InferenceSession(model_path(model), threads=threads, inputs=input_names, outputs=output_names)
+        session = load.session(model_path(model))
         fields["model"] = model
         ports = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
     if as_json:

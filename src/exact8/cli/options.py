@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from exact8.graph.model import quoted
+from exact8.quantizer.data import Preparation
+from exact8.session import InferenceSession
+
 MODEL_HELP = "An .onnx file, a frozen TensorFlow graph (.pb or .pbtxt), or hf://OWNER/REPO/FILE."
+FLOAT_MODEL_HELP = "A float .onnx file, or hf://OWNER/REPO/FILE."
+
+_SIDES = re.compile(r"(\d{1,9})(?:[x,](\d{1,9}))?")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Inputs = Annotated[
@@ -40,3 +49,45 @@ Page = Annotated[Path | None, typer.Option("--report", metavar="PAGE.html", help
 Seed = Annotated[int, typer.Option("--seed", min=0, help="For generated inputs.")]
 Threads = Annotated[int | None, typer.Option("--threads", help="By default EXACT8_THREADS, or the usable CPUs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How a model becomes a session."""
+
+    input_names: InputNames = None
+    output_names: OutputNames = None
+    threads: Threads = None
+
+    def session(self, model: Path) -> InferenceSession:
+        return InferenceSession(model, threads=self.threads, inputs=self.input_names, outputs=self.output_names)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """How images and text become feeds."""
+
+    image_size: ImageSize = None
+    mean: Mean = None
+    std: Std = None
+    tokenizer: Tokenizer = None
+    max_tokens: MaxTokens = None
+
+    def preparation(self, model: Path) -> Preparation:
+        mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)
+        return Preparation(model, _sides(self.image_size), mean, std, self.tokenizer, self.max_tokens)
+
+
+def _sides(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := _SIDES.fullmatch(text)):
+        raise ValueError(f"--image-size {quoted(text)} is neither SIDE nor HEIGHTxWIDTH")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{option} {quoted(str(text))} is not a number, or numbers with commas between") from None

@@ -9,12 +9,14 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 
 from exact8.graph.model import ModelError
 from exact8.numerics import Array
 
 _UNWRAPPED = 100_000
+_GAP = "   "
 
 
 def printable(text: str) -> str:
@@ -49,6 +51,22 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, nu
     for row in rows:
         table.add_row(*(printable(_cell(value)) for value in row))
     console().print(table)
+
+
+def print_wide_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, numbers: Sequence[str] = ()) -> None:
+    """For a last column of long text. Where that would be wrapped, it goes under its row, across the terminal."""
+    cells = [[printable(_cell(value)) for value in row] for row in (headings, *rows)]
+    widths, terminal = [max(map(len, column)) for column in zip(*cells, strict=True)], console()
+    if sum(width + len(_GAP) for width in widths) <= terminal.width:
+        print_table(headings, cells[1:], numbers=numbers)
+        return
+    for index, (*row, text) in enumerate(cells):
+        columns = zip(row, widths, headings, strict=False)
+        padded = [cell.rjust(width) if heading in numbers else cell.ljust(width) for cell, width, heading in columns]
+        terminal.print(_GAP.join(padded), style=None if index else "bold")
+        if text:
+            terminal.print(Padding.indent(text, widths[0] + 2 * len(_GAP)), style="dim" if index else "bold")
+    terminal.print()
 
 
 def _cell(value: object) -> str:

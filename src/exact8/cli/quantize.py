@@ -12,18 +12,18 @@ from exact8.graph.model import quoted
 from exact8.quantizer.analysis import compare_models
 from exact8.runtime import resolve_threads
 
-from .inputs import preparation
+from .destinations import PAGE_SUFFIXES, check_destination
 from .models import model_path
-from .options import ImageSize, Json, MaxTokens, Mean, Model, Page, SampleLimit, Std, Tokenizer
+from .options import FLOAT_MODEL_HELP, DataOptions, Json, Page, SampleLimit
 from .output import print_fields, print_json
 from .progress import shown_progress
-from .report import check_apart, check_page, print_report, samples_for, write_page
+from .report import print_report, samples_for, write_page
 
 _ON_CALIBRATION = "These are the calibration samples: `exact8 compare` on others is the stricter test."
 
 
 def quantize(
-    model: Model,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=FLOAT_MODEL_HELP, show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .onnx file to write.", show_default=False)],
     calibration: Annotated[
         list[str] | None,
@@ -35,11 +35,8 @@ def quantize(
     ] = None,
     page: Page = None,
     limit: SampleLimit = 64,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    tokenizer: Tokenizer = None,
-    max_tokens: MaxTokens = None,
+    *,
+    data: DataOptions,
     as_json: Json = False,
 ) -> None:
     """Turn a float model into an int8 one, and report its size, speed and accuracy."""
@@ -49,10 +46,10 @@ def quantize(
     if min_sqnr is not None and not calibration:
         raise ValueError("--min-sqnr needs --calibration to measure on")
     source = model_path(model)
-    read = [source, tokenizer, *(calibration or ())]
-    check_apart(f"--output {quoted(str(output))}", output, read)
-    check_page(page, [output, *read])
-    samples = samples_for(source, calibration, preparation(source, image_size, mean, std, tokenizer, max_tokens), limit)
+    read = [source, data.tokenizer, *(calibration or ())]
+    check_destination("--output", output, read)
+    check_destination("--report", page, [output, *read], PAGE_SUFFIXES)
+    samples = samples_for(source, calibration, data.preparation(source), limit)
     with shown_progress() as progress:
         result = quantize_model(source, output, samples if calibration else None, min_sqnr=min_sqnr, progress=progress)
         notes = [*samples.notes, _ON_CALIBRATION] if calibration else [*samples.notes]

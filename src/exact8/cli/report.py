@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from exact8.graph.model import quoted
 from exact8.quantizer.analysis.findings import WORST_LAYERS, Comparison, Histogram
 from exact8.quantizer.data import Preparation, Samples, open_samples
+from exact8.quantizer.files import replacing
 from exact8.quantizer.report import summary
 from exact8.quantizer.report.page import html_page
 from exact8.session import InferenceSession
@@ -25,31 +25,11 @@ def samples_for(model: Path, arguments: Sequence[str] | None, how: Preparation, 
     session = InferenceSession(model, threads=1)
     if arguments:
         return open_samples(arguments, session.get_inputs(), how).at_most(limit)
-    feed = given_or_generated(session, None, None, 0)
+    feed = given_or_generated(session, None, None, 0, how)
     return Samples(lambda batches: iter([feed]), range(1), notes=[_GENERATED])
 
 
-def check_page(page: Path | None, others: Iterable[Path | str | None]) -> None:
-    if page is None:
-        return
-    label = f"--report {quoted(str(page))}"
-    if page.suffix.lower() not in (".html", ".htm") or page.is_dir() or not page.parent.is_dir():
-        raise ValueError(f"{label} must name an .html file in a folder that exists")
-    check_apart(label, page, others)
-
-
-def check_apart(label: str, target: Path, others: Iterable[Path | str | None]) -> None:
-    """An argument may be NAME=FILE, with "=" in either part."""
-    for other in filter(None, others):
-        parts = str(other).split("=")
-        for path in (Path("=".join(parts[start:])) for start in range(len(parts))):
-            if target.resolve() == path.resolve() or (target.exists() and path.exists() and target.samefile(path)):
-                raise ValueError(f"{label} would overwrite {quoted(str(path))}")
-
-
 def write_page(page: Path, comparison: Comparison) -> None:
-    from exact8.quantizer.writing import replacing  # It imports onnx, which would slow every command's start.
-
     with replacing(page) as file:
         file.write(html_page(comparison).encode())
 

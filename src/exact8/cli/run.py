@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,12 +12,12 @@ import typer
 
 from exact8.graph.model import quoted
 from exact8.numerics import Array
-from exact8.session import InferenceSession
+from exact8.quantizer.files import replacing
 
 from .batches import run_all
-from .inputs import preparation
+from .destinations import check_destination
 from .models import model_path
-from .options import ImageSize, InputNames, Inputs, Json, MaxTokens, Mean, Model, OutputNames, Std, Threads, Tokenizer
+from .options import DataOptions, Inputs, Json, LoadOptions, Model
 from .output import print_fields, print_json, print_table
 
 _SHOWN_VALUES = 6
@@ -28,24 +27,17 @@ def run(
     model: Model,
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
-    tokenizer: Tokenizer = None,
-    max_tokens: MaxTokens = None,
-    input_names: InputNames = None,
-    output_names: OutputNames = None,
-    threads: Threads = None,
+    *,
+    data: DataOptions,
+    load: LoadOptions,
     as_json: Json = False,
 ) -> None:
     """Run a model on arrays, images or text, and summarise or save its outputs."""
-    if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
-        raise ValueError(f"--output {quoted(str(output))} must name an .npz file in a folder that exists")
     path = model_path(model)
-    session = InferenceSession(path, threads=threads, inputs=input_names, outputs=output_names)
+    check_destination("--output", output, [path, *(inputs or ())], [".npz"])
+    session = load.session(path)
     names = [port.name for port in session.get_outputs()]
-    how = preparation(path, image_size, mean, std, tokenizer, max_tokens)
-    arrays = dict(zip(names, run_all(session, inputs or (), how), strict=True))
+    arrays = dict(zip(names, run_all(session, inputs or (), data.preparation(path)), strict=True))
     if output:
         _save(output, arrays)
     summaries = [_summary(name, array) for name, array in arrays.items()]
@@ -85,10 +77,7 @@ def _save(path: Path, arrays: Mapping[str, Array]) -> None:
     for name in arrays:
         if not name.isprintable() or ".." in name.replace("\\", "/").split("/"):
             raise ValueError(f"the output {quoted(name)} has a name that is not safe in an .npz file")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".exact8-") as folder:
-        draft = Path(folder, path.name)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
-        draft.replace(path)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -31,10 +31,10 @@ def given_or_generated(
     arguments: Sequence[str] | None,
     sizes: Sequence[str] | None,
     seed: int,
-    how: Preparation | None = None,
+    how: Preparation,
 ) -> dict[str, Array]:
     """The inputs in the named files, and generated ones for the rest, whose named axes agree with them."""
-    feeds, ports = load_inputs(session, arguments, how or Preparation()), session.get_inputs()
+    feeds, ports = load_inputs(session, arguments, how), session.get_inputs()
     missing = [port for port in ports if port.name not in feeds]
     axes, shapes = _parse_sizes(sizes or (), missing)
     shapes |= {name: array.shape for name, array in feeds.items()}

@@ -16,6 +16,7 @@ from exact8.graph.promise import nodes_that_may_vary
 from exact8.isa import available_isas, choose_isa
 from exact8.numerics import Array
 from exact8.onnx.source import open_source
+from exact8.quantizer.data import Preparation
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession, read_source
 
@@ -43,7 +44,7 @@ def verify(
     """Print a hash of the outputs for each back end and thread count. The status is 1 if they differ."""
     counts, path = [resolve_threads(count) for count in dict.fromkeys(threads or _THREADS)], model_path(model)
     load = functools.partial(InferenceSession, path, inputs=input_names, outputs=output_names)
-    feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed).items()))
+    feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed, Preparation(path)).items()))
     graph = read_source(open_source(path), input_names or (), output_names or ()).graph
     unpromised = [str(node) for node in nodes_that_may_vary(graph)]
     hashes: dict[tuple[str, int], str | None] = {}
@@ -56,12 +57,7 @@ def verify(
 
     if as_json:
         runs = [{"isa": isa, "threads": count, "hash": digest} for (isa, count), digest in hashes.items()]
-        given = {
-            "model": model,
-            "version": __version__,
-            "inputs": shapes_of(feeds),
-            "input_hash": input_hash,
-        }
+        given = {"model": model, "version": __version__, "inputs": shapes_of(feeds), "input_hash": input_hash}
         print_json(given | {"runs": runs, "agree": agree, "outside_promise": unpromised})
     else:
         print_fields({"version": __version__, "inputs": shapes_line(feeds), "input hash": input_hash})

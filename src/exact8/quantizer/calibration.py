@@ -13,12 +13,14 @@ from exact8.graph.model import ModelError, Port, quoted
 from exact8.graph.windows import slides_of
 from exact8.numerics import Array
 
+from .data.samples import Feed
 from .layers import Layer, Network
+from .loading import engine_for
 from .placement import place, rectified_summands
 from .ranges import Grid, Method, choose_grid
+from .recording import Recording
 from .result import Progress, tracked
 from .rewriting import build
-from .samples import Feed, Samples, engine_for
 from .statistics import Extremes, Histogram, Moments
 
 _PATCHES_PER_IMAGE = 192
@@ -27,7 +29,7 @@ _PATCHES_PER_IMAGE = 192
 class Calibration:
     """Measures the network as it is when this is made, whatever is rescaled later."""
 
-    def __init__(self, network: Network, samples: Samples, progress: Progress) -> None:
+    def __init__(self, network: Network, samples: Recording, progress: Progress) -> None:
         self._samples, self._progress = samples, progress
         self._placed = place(network.graph, network.with_scheme("static"))
         self._summands = {

@@ -16,9 +16,11 @@ from exact8.graph.model import Graph
 from exact8.numerics import Array
 from exact8.session import InferenceSession
 
+from .data.samples import Feed
 from .layers import Layer
+from .loading import engine_for
+from .recording import Recording
 from .result import Progress, tracked
-from .samples import Feed, Samples, engine_for
 from .writing import to_proto
 
 Metric: TypeAlias = Callable[[InferenceSession], float]
@@ -52,7 +54,7 @@ class Search:
     """`graph_with` makes the graph that has the given layers in int8."""
 
     def __init__(
-        self, goal: Goal, graph_with: Callable[[Collection[Layer]], Graph], samples: Samples, progress: Progress
+        self, goal: Goal, graph_with: Callable[[Collection[Layer]], Graph], samples: Recording, progress: Progress
     ) -> None:
         self._goal, self._graph_with, self._samples, self._progress = goal, graph_with, samples, progress
         original = graph_with(())

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from onnx import version_converter
 
+from exact8.graph.engine import Engine
 from exact8.graph.model import Graph, ModelError, quoted
 from exact8.onnx.reader import Model, read_graph, read_model
 from exact8.onnx.source import ModelLike, open_source
+from exact8.runtime import resolve_threads
 
 from .editing import nested_graphs, opsets_of, standard_opset
 from .writing import to_proto
@@ -41,6 +43,11 @@ def load(model: ModelLike, destination: Path) -> Model:
     if len(dict(opsets)) < len(opsets):
         raise ModelError(f"{source.label} has functions of another opset than its own, which cannot share one graph")
     return loaded
+
+
+def engine_for(graph: Graph) -> Engine:
+    """It refuses a graph that is damaged or not supported."""
+    return Engine(graph, resolve_threads(None))
 
 
 def with_per_channel_opset(graph: Graph) -> Graph:

@@ -16,15 +16,16 @@ from exact8.onnx.source import ModelLike
 from .balancing import equalise, smooth
 from .calibration import Calibration
 from .editing import nested_graphs
+from .files import replacing
 from .goals import Goal, Metric, Search
 from .layers import Layer, Network, find_layers
-from .loading import load, with_per_channel_opset
+from .loading import engine_for, load, with_per_channel_opset
 from .ranges import Grid, Method
-from .result import LayerResult, Progress, QuantizationResult, tracked
+from .recording import Recording
+from .result import LayerResult, Progress, QuantizationResult, ignore_progress, tracked
 from .rewriting import build
 from .rounding import Rounded, round_layer, round_table
-from .samples import Samples, engine_for
-from .writing import replacing, to_proto
+from .writing import to_proto
 
 
 def quantize_model(
@@ -47,7 +48,11 @@ def quantize_model(
     `metric(session)`, where higher is better, is at most `max_drop` below the float model's. If that would leave
     no layer in int8, the model is written as if there were no goal, and the result's `goal_met` is False.
     """
-    goal, path, report = Goal(min_sqnr, metric, max_drop), _checked_destination(destination), progress or _ignore
+    goal, path, report = (
+        Goal(min_sqnr, metric, max_drop),
+        _checked_destination(destination),
+        progress or ignore_progress,
+    )
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {', '.join(get_args(Method))}, not {method!r}")
     if min_sqnr is not None and calibration is None:
@@ -63,7 +68,7 @@ def quantize_model(
         raise ModelError(f"no layer of the model can be quantized: {reasons}")
 
     with tempfile.TemporaryFile() as scratch, np.errstate(under="ignore"):
-        samples = Samples(scratch, graph)
+        samples = Recording(scratch, graph)
         if calibration is not None:
             samples.record(calibration, report)
         rounded, grids = _round(network, samples, method, report)
@@ -80,10 +85,6 @@ def quantize_model(
     return QuantizationResult(path, tuple(_describe(graph, network, kept)), len(samples), *(score or ()))
 
 
-def _ignore(stage: str, done: int, total: int | None) -> None:
-    pass
-
-
 def _checked_destination(destination: str | os.PathLike[str]) -> Path:
     path = Path(destination)
     subject = f"destination {quoted(str(path))}"
@@ -95,7 +96,7 @@ def _checked_destination(destination: str | os.PathLike[str]) -> Path:
 
 
 def _round(
-    network: Network, samples: Samples, method: Method, progress: Progress
+    network: Network, samples: Recording, method: Method, progress: Progress
 ) -> tuple[dict[Layer, Rounded], dict[str, Grid]]:
     """Rescales the network's layers on the way."""
     moments, grids, rounded = {}, {}, {}

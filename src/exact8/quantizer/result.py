@@ -37,6 +37,10 @@ class QuantizationResult:
     """With `metric`: the float model's score less the written model's."""
 
 
+def ignore_progress(stage: str, done: int, total: int | None) -> None:
+    pass
+
+
 def tracked(items: Iterable[_Item], total: int, stage: str, progress: Progress) -> Iterator[_Item]:
     progress(stage, 0, total)
     for done, item in enumerate(items, 1):

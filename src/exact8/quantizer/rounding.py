@@ -36,7 +36,7 @@ class Rounded(NamedTuple):
 
 
 def round_table(table: Array) -> Rounded:
-    scales = np.maximum(np.abs(table).max(1, keepdims=True) / np.float32(_MAX_CODE), np.float32(_LEAST_SCALE))
+    scales = _fitting_scales(table)
     return Rounded(np.rint(table / scales).astype(np.int8), scales)
 
 
@@ -45,7 +45,7 @@ def round_layer(layer: Layer, moments: Moments | None, input_scale: float | None
     weights = np.ascontiguousarray(layer.weights)
     groups, depth, columns = weights.shape
     feedback, costs = _error_model(layer, None if layer.is_shared else moments)
-    scales = np.maximum(np.abs(weights).max(1, keepdims=True) / np.float32(_MAX_CODE), np.float32(_LEAST_SCALE))
+    scales = _fitting_scales(weights)
     if input_scale is not None and layer.bias is not None:
         least = np.abs(layer.bias.astype(np.float64)) / (input_scale * _MAX_BIAS_CODE)
         scales = np.maximum(scales, least.reshape(scales.shape).astype(np.float32))
@@ -60,6 +60,12 @@ def round_layer(layer: Layer, moments: Moments | None, input_scale: float | None
         shift = (mean[:, None] @ (weights - codes * scales)).reshape(groups * columns)
         bias = shift if bias is None else bias + shift
     return Rounded(codes.astype(np.int8), scales.ravel(), bias)
+
+
+def _fitting_scales(weights: Array) -> Array:
+    """Those that give the largest code to the largest weight along axis 1."""
+    scales = np.abs(weights).max(1, keepdims=True) / np.float32(_MAX_CODE)
+    return np.asarray(np.maximum(scales, np.float32(_LEAST_SCALE)))
 
 
 def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, Array]:

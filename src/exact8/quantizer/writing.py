@@ -1,26 +1,19 @@
-"""Turns a graph into a standard ONNX file."""
+"""Turns a graph into a standard ONNX model."""
 
 from __future__ import annotations
 
-import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from exact8.graph.model import Graph, ModelError, Node, Port
-from exact8.onnx.reader import ModelMetadata
+from exact8.onnx.reader import FIRST_IR_WITH_DEFAULTS, NO_VERSION, ModelMetadata
 from exact8.onnx.source import MAX_MODEL_BYTES
 
 from .editing import nested_graphs, opsets_of, standard_opset
 
-_FIRST_IR_WITHOUT_LISTED_CONSTANTS = 4
-_NO_VERSION = 2**63 - 1
 _STRUCTURE_BYTES = 1 << 24
 
 
@@ -30,14 +23,14 @@ def to_proto(graph: Graph, metadata: ModelMetadata | None = None) -> onnx.ModelP
         raise ModelError("the result would be larger than 2 GiB, the limit of a single ONNX file")
     versions = dict(sorted(opsets_of(graph))) | {"": standard_opset(graph)}
     opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
-    ir_version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), _FIRST_IR_WITHOUT_LISTED_CONSTANTS)
+    ir_version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), FIRST_IR_WITH_DEFAULTS)
     model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="exact8")
     _fill(model.graph, graph)
     if metadata:
         model.graph.name, model.graph.doc_string = metadata.graph_name or model.graph.name, metadata.graph_description
         model.domain, model.doc_string = metadata.domain, metadata.description
         helper.set_model_props(model, metadata.custom_metadata_map)
-        if metadata.version != _NO_VERSION:
+        if metadata.version != NO_VERSION:
             model.model_version = metadata.version
     if any(port.dtype is None or port.shape is None for port in graph.outputs):
         # The checker wants every output's type and rank.
@@ -77,17 +70,3 @@ def _attribute(name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, np.ndarray):
         return helper.make_attribute(name, numpy_helper.from_array(value))
     return helper.make_attribute(name, value, attr_type=onnx.AttributeProto.INTS if value == () else None)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".exact8-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -16,11 +16,12 @@ from exact8.graph.engine import Engine
 from exact8.graph.model import Graph, quoted
 from exact8.isa import current_isa
 from exact8.numerics import Array
-from exact8.onnx.feeds import checked_feeds, listed
+from exact8.onnx.feeds import checked_feeds, feedable, listed
 from exact8.onnx.reader import Model, read_model
 from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
 
+from ..result import Progress, ignore_progress
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, Histogram, LayerError, ModelFacts, OutputError
 from .gains import channel_gains
 from .pairing import Layer, Pairing, ports
@@ -51,7 +52,7 @@ def compare_models(
     threads: int | None = None,
     reasons: Mapping[str, str] | None = None,
     notes: Sequence[str] = (),
-    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+    progress: Progress = ignore_progress,
 ) -> Comparison:
     """`reasons` says, by the names of nodes, why they stayed in float. The feeds are read three times."""
     if not len(feeds):
@@ -111,7 +112,7 @@ def _check_ports(float_graph: Graph, int8_graph: Graph) -> None:
 
 def _checked(feed: _Feed, index: int, *graphs: Graph) -> _Feed:
     for graph in graphs:
-        feed = checked_feeds(feed, graph, {port.name: replace(port, shape=port.shape or None) for port in graph.inputs})
+        feed = checked_feeds(feed, graph, feedable(graph.inputs))
     for name, array in feed.items():
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise ValueError(f"input {quoted(name)} has NaN in feed {index + 1}")

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from exact8.graph.model import quoted
 from exact8.numerics import Array
-from exact8.onnx.feeds import listed
+from exact8.onnx.feeds import fits, listed
 from exact8.session import NodeArg
 
 from .samples import Batches, Feed, Samples, dtype_of, fixed_size
@@ -104,7 +104,7 @@ def array_samples(arguments: Sequence[str], ports: Sequence[NodeArg]) -> Samples
     counts = {arrays[port.name].shape[0] for port in split}
     sizes = {1 if extra_axes[port.name] else fixed_size(port, 0) or 1 for port in split}
     if len(counts) > 1 or len(sizes) > 1:
-        if not all(_fits(arrays[port.name].shape, port.shape) or not port.shape for port in split) or (
+        if not all(fits(arrays[port.name].shape, port.shape) or not port.shape for port in split) or (
             len({port.shape[0] for port in split if port.shape}) == 1
         ):
             lengths = ", ".join(f"{quoted(port.name)} has {arrays[port.name].shape[0]}" for port in split)
@@ -134,19 +134,13 @@ def _extra_axes(array: StoredArray, port: NodeArg) -> int:
         raise ValueError(f"{subject} is empty")
     if array.dtype.kind not in ("f" if wanted.kind == "f" else "iub"):
         raise ValueError(f"{subject} must have dtype {wanted}, not {array.dtype}")
-    if not port.shape or (array.shape and _fits(array.shape[1:], port.shape[1:])):
+    if not port.shape or (array.shape and fits(array.shape[1:], port.shape[1:])):
         return 0
-    if array.shape and _fits(array.shape[1:], port.shape):
+    if array.shape and fits(array.shape[1:], port.shape):
         return 1
-    if _fits((1, *array.shape), port.shape):
+    if fits((1, *array.shape), port.shape):
         return -1
     raise ValueError(f"{subject} has shape {list(array.shape)}, which holds no samples of shape {port.shape}")
-
-
-def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        size == wanted for size, wanted in zip(shape, declared, strict=True) if isinstance(wanted, int)
-    )
 
 
 def _converted(array: Array, extra_axes: int, port: NodeArg, label: str) -> Array:

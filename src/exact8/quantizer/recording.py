@@ -8,18 +8,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from exact8.graph.engine import Engine
-from exact8.graph.model import Graph, ModelError, Port, quoted
+from exact8.graph.model import Graph, ModelError, quoted
 from exact8.numerics import Array
-from exact8.onnx.feeds import checked_feeds
-from exact8.runtime import resolve_threads
+from exact8.onnx.feeds import checked_feeds, feedable
 
+from .data.samples import Feed
 from .result import Progress
 
-Feed = dict[str, Array]
 
-
-class Samples:
+class Recording:
     """`file` is scratch space. Only one iteration may be under way at a time."""
 
     def __init__(self, file: IO[bytes], graph: Graph) -> None:
@@ -28,7 +25,7 @@ class Samples:
     def record(self, feeds: Iterable[Mapping[str, Any]], progress: Progress) -> None:
         if isinstance(feeds, Mapping | str | bytes | np.ndarray) or not isinstance(feeds, Iterable):
             raise ValueError(f"calibration must be an iterable of feed dicts, not a {type(feeds).__name__}")
-        ports = {port.name: Port(port.name, port.dtype, port.shape or None) for port in self._graph.inputs}
+        ports = feedable(self._graph.inputs)
         for feed in feeds:
             try:
                 arrays = checked_feeds(feed, self._graph, ports)
@@ -62,7 +59,3 @@ class Samples:
 def _check_values(name: str, array: Array) -> None:
     if array.dtype.kind == "f" and np.isnan(array).any():
         raise ModelError(f"input {quoted(name)} holds NaN")
-
-
-def engine_for(graph: Graph) -> Engine:
-    return Engine(graph, resolve_threads(None))
