@@ -1,7 +1,8 @@
 """Spells the demo's trained network in standard ONNX operators, as QDQ.
 
-Activations are uint8 and weights int8 per channel. Every named tensor is NHWC, so that the demo can cut out one
-operator and time it beside NumPy's. The transposes around a convolution cost nothing: they only change a view.
+Activations are uint8 and weights int8 per channel. The last layer instead quantizes each row of its float input, as
+`exact8 quantize` does. Every named tensor is NHWC, so that the demo can cut out one operator and time it beside
+NumPy's. The transposes around a convolution cost nothing: they only change a view.
 """
 
 import numpy as np
@@ -39,18 +40,24 @@ class Builder:
     def quantize(self, real):
         self.node("QuantizeLinear", real, *self.quantization(self.layer), output=self.layer)
 
-    def weights_and_bias(self):
-        """The weights have their output channels first."""
+    def weight_codes(self):
+        """With their output channels first, and a scale for each of those."""
         weights = self.parameters[f"{self.layer}.weights"]
         weights = weights.transpose(3, 2, 0, 1) if weights.ndim == 4 else weights.T
         codes, scales = quantize_symmetric(weights.reshape(len(weights), -1))
+        return codes.reshape(weights.shape), scales
+
+    def bias(self):
+        return self.constant(f"{self.layer}.bias", self.parameters[f"{self.layer}.bias"])
+
+    def weights_and_bias(self):
+        codes, scales = self.weight_codes()
         stored = [
-            self.constant(f"{self.layer}.weights", codes.reshape(weights.shape), np.int8),
+            self.constant(f"{self.layer}.weights", codes, np.int8),
             self.constant(f"{self.layer}.weight_scales", scales),
             self.constant(f"{self.layer}.weight_zero_points", np.zeros(len(scales)), np.int8),
         ]
-        bias = self.constant(f"{self.layer}.bias", self.parameters[f"{self.layer}.bias"])
-        return self.node("DequantizeLinear", *stored, axis=0), bias
+        return self.node("DequantizeLinear", *stored, axis=0), self.bias()
 
     def conv(self, x, stride=1):
         pads = [len(self.parameters[f"{self.layer}.weights"]) // 2] * 4
@@ -62,12 +69,23 @@ class Builder:
         return self.node("Gemm", x, *self.weights_and_bias(), transB=1, output=output)
 
     def symmetric_rows(self, x):
-        """Through int8 and back, with one scale a row."""
-        largest = self.node("ReduceMax", self.node("Abs", x), self.constant("last_axis", [1], np.int64), keepdims=0)
+        """Codes from -127 to 127, plus 128, and one scale a row. These nodes run as one kernel."""
+        largest = self.node("ReduceMax", self.node("Abs", x), self.constant("last_axis", [-1], np.int64))
         step = self.node("Div", largest, self.constant("largest_code", 127))
         scales = self.node("Max", step, self.constant("tiny", np.finfo(np.float32).tiny), output="row_scales")
-        codes = self.node("QuantizeLinear", x, scales, axis=0, output_dtype=TensorProto.INT8, output="row_codes")
-        return self.node("DequantizeLinear", codes, scales, axis=0)
+        steps = self.node("Round", self.node("Div", x, scales))
+        shifted = self.node("Add", steps, self.constant("row_offset", 128))
+        return self.node("Cast", shifted, to=TensorProto.UINT8, output="row_codes"), scales
+
+    def hybrid(self, x, output):
+        """The weights are shifted to uint8 too, since ONNX Runtime saturates sums of uint8 times int8 on AVX2."""
+        (rows, row_scales), (codes, scales) = self.symmetric_rows(x), self.weight_codes()
+        weights = self.constant(f"{self.layer}.weights", codes.T.astype(int) + 128, np.uint8)
+        middle = self.constant("middle_code", 128, np.uint8)
+        sums = self.node("MatMulInteger", rows, weights, middle, middle)
+        y = self.node("Mul", self.node("Cast", sums, to=TensorProto.FLOAT), row_scales)
+        y = self.node("Mul", y, self.constant(f"{self.layer}.weight_scales", scales))
+        return self.node("Add", y, self.bias(), output=output)
 
 
 def quantized_model(parameters, maxima):
@@ -81,7 +99,7 @@ def quantized_model(parameters, maxima):
         "reduced": lambda x: b.quantize(b.node("Relu", b.conv(b.real(x), stride=2))),
         "hidden": lambda x: b.quantize(b.node("Relu", b.dense(b.node("Flatten", b.real(x))))),
         "embedding": lambda x: b.dense(b.real(x), output="embedding"),
-        "logits": lambda x: b.dense(b.symmetric_rows(x), output="logits"),
+        "logits": lambda x: b.hybrid(x, output="logits"),
     }
     for name, node in NODES.items():
         b.layer = name

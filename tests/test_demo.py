@@ -78,14 +78,21 @@ def test_file_is_standard_onnx(codes):
 def test_every_product_is_in_integers():
     steps = exact8.InferenceSession(MODEL).explain({"image": IMAGES[:7]})
     kinds = {name: step.kind for step in steps for name in step.nodes}
-    products = [node.name for node in MODEL.graph.node if node.op_type in ("Conv", "Gemm", "Mul")]
+    products = [node.name for node in MODEL.graph.node if node.op_type in ("Conv", "Gemm", "MatMulInteger")]
+    products += [node.name for node in MODEL.graph.node if node.op_type == "Mul" and node.name.startswith("gated/")]
     assert [kinds[name] for name in products] == ["int8"] * len(NODES)
 
 
+def test_the_hybrid_layer_is_two_steps(codes):
+    steps = part(["embedding"], ["logits"]).explain({"embedding": codes["embedding"]})
+    assert [step.kernel.split(",")[0] for step in steps] == ["quantize rows", "matmul"]
+
+
 def test_numpy_rival_does_the_work_of_symmetric_quantization(reals):
-    results = part(["embedding"], ["row_codes", "row_scales"]).run(None, {"embedding": reals["embedding"]})
-    for ours, theirs in zip(results, quantize_rows(reals["embedding"]), strict=True):
-        np.testing.assert_array_equal(ours, theirs, strict=True)
+    shifted, scales = part(["embedding"], ["row_codes", "row_scales"]).run(None, {"embedding": reals["embedding"]})
+    their_codes, their_scales = quantize_rows(reals["embedding"])
+    np.testing.assert_array_equal(shifted.astype(int) - 128, their_codes)
+    np.testing.assert_array_equal(scales[:, 0], their_scales, strict=True)
 
 
 def test_data_is_small_and_credited():
