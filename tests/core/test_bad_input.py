@@ -14,6 +14,7 @@ BAD_QUANTS = [
     *(Quantization(scale) for scale in (0, -1, np.nan, np.inf, 1e39, 1e-46, "1", None, 1j, [1, 2], [[1], [1, 2]])),
     *(Quantization(1, zero_point) for zero_point in (256, -129, 0.5, None, True, 2**70, [0, 1])),
     *(Quantization(axis=axis) for axis in (4, -5, 1.0)),
+    Quantization(np.longdouble(1e308) * 10 if np.finfo(np.longdouble).max > np.finfo(float).max else np.inf),
     0.5,
 ]
 BAD_OPTIONS = {
@@ -94,6 +95,8 @@ def test_bad_operands(name):
         ("multiply", {"b": np.zeros((2, 77), "i1")}, "b"),
         ("multiply", {"a": np.broadcast_to(np.uint8(0), (2**41, 1, 1))}, "a"),
         ("add", {"out_quant": None}, "out_quant"),
+        ("quantize", {"x": np.float32(1), "out_quant": Quantization(axis=0)}, "out_quant.axis must be None"),
+        ("quantize", {"out_dtype": None}, "out_dtype is not a dtype"),
         ("requantize", {"out_quant": None}, "out_quant"),
         ("requantize", {"x_quant": Quantization(1, 1)}, "x_quant"),
         ("quantize_symmetric", {"x": np.zeros((2, 2, 2), "f4")}, "x"),
@@ -174,6 +177,18 @@ def test_bad_arguments_of_run(arguments, naming):
     with pytest.raises((TypeError, ValueError), match=rf"\b{naming}\b"):
         case.configure().run(**{"a": case.operands["a"], "out": out} | arguments)
     assert not out.any()
+
+
+def test_an_input_given_twice():
+    case = example("matmul")
+    with pytest.raises(TypeError, match="a is given twice"):
+        case.configure().run(*case.inputs, a=case.operands["a"])
+
+
+@pytest.mark.parametrize("shape", [3, np.array(3), "", b"ab", (1.0,), (True,), (-1,), np.ones((2, 2), int)])
+def test_bad_shape_of_a_tensor_info(shape):
+    with pytest.raises((TypeError, ValueError), match="shape must"):
+        TensorInfo(shape, np.uint8)
 
 
 def test_two_outputs_must_be_two_separate_arrays():

@@ -58,6 +58,15 @@ def test_a_plain_import_brings_the_operators():
     subprocess.run([sys.executable, "-c", "import exact8; exact8.tf.QuantizedMul"], check=True)
 
 
+def test_dir_lists_every_public_name():
+    assert set(tf.__all__) <= set(dir(tf))
+
+
+def test_an_attribute_that_no_float_holds():
+    with pytest.raises(ValueError, match="ensure_minimum_range is too large"):
+        tf.QuantizeV2([0.5], 0, 1, "quint8", ensure_minimum_range=10**400)
+
+
 @each_operator
 def test_type_attributes_are_checked_when_given(operator):
     np.testing.assert_equal(call(operator, **TYPES[operator], name="layer"), call(operator))

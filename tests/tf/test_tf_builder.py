@@ -1,5 +1,7 @@
 """Names, control inputs, checks at build time, and what a compiled graph fuses."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
@@ -70,6 +72,8 @@ def test_control_inputs_run_first_even_if_nothing_reads_them():
     dense(scope, scope.placeholder("quint8", [1, 3]), name="unused")
     op = dense(scope, x, name="fc", control_inputs=[guard])
     assert op.control_inputs == (guard,)
+    for same in (guard, guard.out, [guard.out, guard.min_out]):
+        assert dense(scope, x, control_inputs=same).control_inputs == (guard,)
     session, a = scope.compile([op.out]), np.ones((1, 3), np.uint8)
     assert [port.name for port in (*session.get_inputs(), *session.get_outputs())] == ["x", "high", "fc:0"]
     order = [step.nodes for step in session.explain({"x": a, "high": 1.0}) if step.kernel.startswith("matmul")]
@@ -89,6 +93,7 @@ def test_control_inputs_run_first_even_if_nothing_reads_them():
         ("quint8", [2, 3], {"Toutput": "qint8"}, TypeError, "Toutput"),
         ("quint8", [2, 3], {"alpha": 1}, TypeError, "alpha"),
         ("quint8", [2, 3], {"control_inputs": ["x"]}, TypeError, "control_inputs"),
+        ("quint8", [2, 3], {"control_inputs": None}, TypeError, "control_inputs"),
         ("quint8", [2, 3], {"high": tf.Scope().constant(1.0)}, ValueError, "max_a must belong to this graph"),
     ],
 )
@@ -111,13 +116,30 @@ def test_a_shape_that_is_fed_leaves_the_checks_to_the_run():
 
 def test_bad_runs():
     scope = tf.Scope()
-    session = scope.compile([dense(scope, scope.placeholder("quint8", [None, 3], "x"))])
+    op = dense(scope, scope.placeholder("quint8", [None, 3], "x"))
+    session = scope.compile([op])
     good = np.zeros((1, 3), np.uint8)
     for feed in ({}, {"x": good, "y": good}, {"x": good[0]}, {"x": good.T}, {"x": good.view(np.int8)}, {"x": None}):
         with pytest.raises((ModelError, TypeError), match="'x'"):
             session.run(None, feed)
     with pytest.raises(ModelError, match="'y'"):
         session.run(["y"], {"x": good})
+    with pytest.raises(ModelError, match="'x' is given twice"):
+        session.run(None, {"x": good, op.a: good})
+    for names in (op.out, op.out.name, [[1]], 0):
+        with pytest.raises(TypeError, match="output_names"):
+            session.run(names, {"x": good})
+    for outputs in (None, "x", [op, 1], [], [tf.Scope().constant(1.0)]):
+        with pytest.raises((TypeError, ValueError), match="outputs"):
+            scope.compile(outputs)
+
+
+def test_a_session_survives_pickling():
+    scope, a = tf.Scope(), np.uint8([[255, 0, 7]])
+    x = scope.placeholder("quint8", [None, 3], "x")
+    session = scope.compile([dense(scope, x, control_inputs=[dense(scope, x, high=2.0)]).out])
+    expected = tf.QuantizedMatMulWithBiasAndRequantize(a, WEIGHTS, BIAS, 0, 1, -1, 1, 0, 6).out
+    assert_equal(pickle.loads(pickle.dumps(session)).run(None, {x: a}), [expected])
 
 
 def test_fed_ranges_share_one_plan_and_bad_ones_name_the_node():

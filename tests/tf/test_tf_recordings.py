@@ -30,9 +30,8 @@ def recordings(operator):
         )
 
 
-OPERATORS = [
-    name for name in exact8.tf.__all__ if "uantiz" in name and name != "QuantizedReluX"
-]  # TensorFlow has none.
+# TensorFlow has no CPU kernel for QuantizedReluX.
+OPERATORS = [name for name in exact8.tf.__all__ if "uantiz" in name and name != "QuantizedReluX"]
 OPERATOR_CASES = [case for operator in OPERATORS for case in recordings(operator)]
 HYBRID_CASES = list(recordings("LiteFullyConnectedHybrid"))
 

@@ -42,7 +42,8 @@ class TensorInfo:
     dtype: DType
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        if not isinstance(shape, Sequence | np.ndarray) or not all(map(_is_integer, shape)):
+        sizes = shape.tolist() if isinstance(shape, np.ndarray) else shape
+        if not isinstance(sizes, Sequence) or isinstance(sizes, str | bytes) or not all(map(_is_integer, sizes)):
             raise TypeError(f"shape must be a sequence of integers, not {reprlib.repr(shape)}")
         if any(size < 0 for size in shape):
             raise ValueError(f"shape must have no negative size, but is {reprlib.repr(shape)}")
@@ -67,6 +68,8 @@ def _one_of(options: Sequence[object]) -> str:
 
 
 def as_dtype(name: str, value: DTypeLike, allowed: Sequence[DType] = ()) -> DType:
+    if value is None:  # NumPy would read it as float64.
+        raise TypeError(f"{name} is not a dtype: None")
     try:
         dtype = np.dtype(value).newbyteorder("=")
     except (TypeError, ValueError, SyntaxError):
@@ -149,9 +152,11 @@ def reals(name: str, value: Any) -> Array:
     array = as_array(name, value)
     if array.dtype.kind not in "fiu":
         raise TypeError(f"{name} must be numbers, not {reprlib.repr(value)}")
+    with np.errstate(over="ignore"):  # A long double that overflows is infinite, and so refused.
+        array = array.astype(np.float64)
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite, but holds NaN or infinity")
-    return array.astype(np.float64)
+    return array
 
 
 def scales(name: str, value: Any) -> Array:
@@ -175,6 +180,8 @@ def quantization(name: str, value: object, info: TensorInfo, axis: int | None, *
     rank = len(info.shape)
     axis = axis % rank if axis is not None and rank else None
     if value.axis is not None:
+        if not rank:
+            raise ValueError(f"{name}.axis must be None for a tensor with no dimensions")
         asked = integer(f"{name}.axis", value.axis, -rank, rank - 1) % rank
         if not any_axis and asked != axis and (scale.size != 1 or zero_point.size != 1):
             allowed = "it can have only one scale and zero point" if axis is None else f"only axis {axis} can vary"

@@ -151,8 +151,11 @@ class Layer:
 
     def _bind(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         remaining = self._names[len(inputs) :]
-        if unknown := [name for name in named if name not in remaining]:
-            raise TypeError(f"unexpected argument {unknown[0]!r}: this layer takes {' and '.join(self._names)}")
+        for name in named:
+            if name not in self._names:
+                raise TypeError(f"unexpected argument {name!r}: this layer takes {' and '.join(self._names)}")
+            if name not in remaining:
+                raise TypeError(f"{name} is given twice, by position and by name")
         inputs += tuple(named[name] for name in remaining if name in named)
         self._check_count(inputs)
         return inputs

@@ -102,3 +102,6 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
         if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_IMPORTED_ON_USE[name], __name__), name)
+
+    def __dir__():
+        return sorted({*globals(), *_IMPORTED_ON_USE})

@@ -137,7 +137,9 @@ class Scope:
             bound.apply_defaults()
             flat = schema.flatten(bound.arguments)
             node.inputs, node.attributes = [label for label, _ in flat], schema.node_attributes(bound.arguments)
-            controls = tuple(self._own("each of control_inputs", each) for each in control_inputs)
+            controls = tuple(
+                dict.fromkeys(each.operation for each in self._outputs_of("control_inputs", control_inputs))
+            )
             facts = [self._facts(label, value) for label, value in flat]
         except (TypeError, ValueError) as error:
             raise type(error)(f"{node}: {error}") from None
@@ -163,11 +165,7 @@ class Scope:
 
         The session's inputs are the placeholders that they depend on. Later changes to the scope do not reach it.
         """
-        wanted: list[Output] = []
-        for each in [outputs] if isinstance(outputs, Output) else outputs:
-            self._own("each of outputs", each)
-            wanted += [each] if isinstance(each, Output) else list(each)
-        if not wanted:
+        if not (wanted := self._outputs_of("outputs", outputs)):
             raise ValueError("outputs is empty")
 
         graph, controls = Graph([], {}, [], []), list[Output]()
@@ -197,20 +195,28 @@ class Scope:
         contents.last_suffix[name] = suffix
         return unique
 
-    def _own(self, label: str, item: Operation | Output) -> Operation:
-        operation = item.operation if isinstance(item, Output) else item
-        if not isinstance(operation, Operation):
-            raise TypeError(f"{label} must be an Operation or an Output, not {reprlib.repr(item)}")
+    def _outputs_of(self, label: str, items: object) -> list[Output]:
+        """From one output or operation of this graph, or several."""
+        outputs: list[Output] = []
+        for item in items if isinstance(items, Iterable) and not isinstance(items, str) else [items]:
+            if not isinstance(item, Operation | Output):
+                raise TypeError(f"each of {label} must be an Operation or an Output, not {reprlib.repr(item)}")
+            outputs += [item] if isinstance(item, Output) else item
+        for output in outputs:
+            self._check_own(f"each of {label}", output)
+        return outputs
+
+    def _check_own(self, label: str, output: Output) -> None:
+        operation = output.operation
         if self._contents.operations.get(operation.name) is not operation:
             raise ValueError(f"{label} must belong to this graph, but {quoted(operation.name)} belongs to another")
-        return operation
 
     def _facts(self, label: str, value: Any) -> Facts:
         if isinstance(value, Operation):
             raise TypeError(f"{label} must be one output of {quoted(value.name)}: {' or '.join(value.outputs)}")
         if not isinstance(value, Output):
             return _facts_of(input_array(label, value))
-        self._own(label, value)
+        self._check_own(label, value)
         return value._facts
 
     def _source(self, name: str, type: str, facts: Facts) -> Output:

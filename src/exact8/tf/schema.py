@@ -103,7 +103,10 @@ def _attribute(parameter: inspect.Parameter, value: Any) -> Any:
     if kind == "int":
         return checks.integer(name, value, -INT32_MAX, INT32_MAX)
     if kind == "float" and isinstance(value, numbers.Real):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise ValueError(f"{name} is too large for a float") from None
     if kind == "str" and isinstance(value, str):
         return value
     entries = value.tolist() if isinstance(value, np.ndarray) else value
