@@ -16,12 +16,12 @@ import numpy as np
 
 from exact8.kernels import stages
 from exact8.kernels.formula import ROUNDER_BITS, Term
+from exact8.kernels.symmetric import SMALLEST_NORMAL
 from exact8.kernels.view import View
-from exact8.numerics import Array, Codes, DType, Shape
+from exact8.numerics import FLOAT32_MAX, Array, Codes, DType, Shape
 
 from .tensor import FLOAT32, INT32, Tensor, apply, broadcast_shapes
 
-_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _MAX_PARTS = 16
 """A longer sum goes on in float32, so that the time to trace it does not grow as its square."""
 
@@ -56,8 +56,10 @@ class Affine:
     def fits(self, unit: Array | float) -> bool:
         """Whether every factor is a normal float32."""
         factors = [np.abs(scale / unit) for _, scale in self.parts]
-        fits_bias = self.bias is None or bool(np.all(np.abs(self.bias / unit) <= _HUGE))
-        return fits_bias and all(np.all((factor <= _HUGE) & ((factor >= _TINY) | (factor == 0))) for factor in factors)
+        fits_bias = self.bias is None or bool(np.all(np.abs(self.bias / unit) <= FLOAT32_MAX))
+        return fits_bias and all(
+            np.all((factor <= FLOAT32_MAX) & ((factor >= SMALLEST_NORMAL) | (factor == 0))) for factor in factors
+        )
 
 
 class _Structured(Tensor):
@@ -229,7 +231,7 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         return _to_codes(x / scale, zero_point, dtype)
 
     unit = scale.value.astype(np.float64)
-    is_ordinary = bool(np.all((np.abs(unit) >= _TINY) & (np.abs(unit) <= _HUGE / 256)))
+    is_ordinary = bool(np.all((np.abs(unit) >= SMALLEST_NORMAL) & (np.abs(unit) <= FLOAT32_MAX / 256)))
     if is_ordinary and isinstance(x, Dequantized) and same_quantization(x, scale, zero_point):
         return x.codes
     affine, codes = affine_of(x) if is_ordinary else None, Codes(dtype, unit, zero_point.value.astype(np.int64))

@@ -264,6 +264,5 @@ def _block_rows(rows: int, row_bytes: int, planes: int, weights: PackedWeights, 
     # the same weights. Share whichever is smaller.
     if planes < threads and rows * 4 >= weights.columns:
         blocks = round_up(blocks, threads)
-    return min(
-        rows, round_up(ceil_div(rows, blocks), 32 if weights.corrections and not weights.chains else _ROW_MULTIPLE)
-    )
+    multiple = 32 if weights.corrections and not weights.chains else _ROW_MULTIPLE
+    return min(rows, round_up(ceil_div(rows, blocks), multiple))
