@@ -30,7 +30,7 @@ def eager(monkeypatch):
         monkeypatch.setattr(chains, name, 0)
     monkeypatch.setattr(packing, "TYPICAL_COST", 0)
     monkeypatch.setattr(chains, "_OUTLIER_COST", 0.5)
-    monkeypatch.setattr(chains, "_FULLEST", 100)
+    monkeypatch.setattr(chains, "_MOST_OF_LIMIT", 100)
 
 
 def centred(a, b):
@@ -114,7 +114,7 @@ def test_codes_at_the_far_end_from_the_centre(eager, usual, rare):
 @pytest.mark.parametrize("depth", [37, 38, 39])
 def test_what_lies_past_the_depth_stays_out_when_a_level_is_undone(eager, monkeypatch, depth):
     """The last group has the outliers of the level that fails."""
-    monkeypatch.setattr(chains, "_LENIENCE", 0)
+    monkeypatch.setattr(chains, "_NEXT_LEVEL_PENALTY", 0)
     a, b = np.zeros((64, 40), np.int8), np.full((depth, 32), 127, np.int8)
     a[:, 36] = 95
     clean = centred(a, b)

@@ -98,7 +98,7 @@ def every_kind(isa):
     yield from (attention.Attention(isa), rows.Softmax(isa, log=True), rows.Normalize(isa))
     yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
-    yield from (transpose.Transpose(isa, element) for element in (U8, I32))
+    yield from (transpose.Transpose(isa, element) for element in (U8, I32, F32))
     yield from (symmetric.DivideRows(isa, F32, F32), roofline._Read(isa))
     yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
     yield from (scheduler.RunProgram(architecture), scheduler.Work(architecture), _Exercise(isa))

@@ -6,7 +6,11 @@ from support import assert_same
 from text_models import S8, U8, Model, codes, floats, scales
 
 from exact8 import InferenceSession
+from exact8.isa import current_isa
 from exact8.kernels import tables
+from exact8.kernels.transpose import transpose_step
+from exact8.kernels.view import View
+from exact8.runtime import Ref
 
 ATTENTION = """
     kt = Transpose<perm=[0, 1, 3, 2]>(k)  raw = MatMul(q, kt)  scaled = Div(raw, root)  scores = Add(scaled, mask)
@@ -111,6 +115,27 @@ def test_transposing_copies(isa, rng, dtype, shape, order):
     model = Model(f"y = Transpose<perm={list(order)}>(x)", x=x)
     for threads in (1, 3):
         assert_same(InferenceSession(model.data, threads=threads).run(None, model.feeds)[0], x.transpose(order))
+
+
+@pytest.mark.parametrize("side", [3, 40])
+def test_a_transposed_nan_has_the_one_pattern(isa, side):
+    model = Model("y = Transpose(x)", x=np.full((side, side), 0xFFC00123, np.uint32).view(np.float32))
+    assert model.steps() == ["transpose float"]
+    assert (model.ours()[0].view(np.uint32) == 0x7FC00000).all()
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_many_small_matrices_are_few_tasks(threads):
+    source = View.dense(Ref(), np.dtype(U8), (2**24, 8, 8))
+    assert transpose_step(current_isa(), source.transpose((0, 2, 1)), source, threads).tasks <= 16 * threads
+
+
+def test_attention_over_many_keys_runs_apart(rng):
+    """Each thread would hold a copy of them."""
+    tensors = {"q": floats(rng, 2, 32), "k": floats(rng, 32, 20_000), "v": floats(rng, 20_000, 32)}
+    model = Model("s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)", "q k v", **tensors)
+    assert "attention float" not in model.steps()
+    np.testing.assert_allclose(model.ours()[0], model.theirs()[0], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("depth", [3, 513, 514, 515, 600])

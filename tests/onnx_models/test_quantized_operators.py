@@ -166,7 +166,7 @@ def test_a_residual_block_is_fused_and_keeps_its_roundings(rng):
     between = dequantize(quantize(convolve(real(t, "x"), real(t, "w")), 2**-4, t["xz"]), 2**-4, t["xz"])
     model = Model(nodes, **t, s=2**-4, ys=2**-3)
     model.check(quantize(between + real(t, "x"), 2**-3, t["xz"]), peer=False)
-    assert [step for step in model.steps() if step != "copy int8"] == ["conv int8"]
+    assert [step for step in model.steps() if step != "transpose int8"] == ["conv int8"]
 
 
 DYNAMIC = {

@@ -120,7 +120,7 @@ def test_conv_with_ordinary_scales_is_one_int8_step(rng, x_type, w_type):
     model = Model(CONV % "group=1", **t)
     real = convolve(x, w) + dequantize(t["bias"], t["bs"])[:, None, None]
     assert_rounds(model.ours()[0], real, t["ys"], t["yz"])
-    assert [step for step in model.steps() if step != "copy int8"] == ["conv int8"]
+    assert [step for step in model.steps() if step != "transpose int8"] == ["conv int8"]
 
 
 @pytest.mark.parametrize(("x_type", "w_type"), PAIRS)

@@ -64,9 +64,7 @@ def test_every_layer_is_found_in_each_form(tmp_path, tool):
         form, codes = quantization.QuantFormat[tool], quantization.QuantType.QUInt8
         quantization.quantize_static(source, target, reader, form, activation_type=codes)
     result = compare_models(source, target, feeds)
-    assert [layer.scheme for layer in result.layers[:2]] == [
-        "dynamic per tensor" if tool == "dynamic" else "static"
-    ] * 2
+    assert [layer.scheme for layer in result.layers[:2]] == ["per-tensor" if tool == "dynamic" else "static"] * 2
     assert [25 < layer.own_sqnr < 60 and layer.accumulated_sqnr > 25 for layer in result.layers] == [True] * 3
     assert result.layers[0].own_sqnr == pytest.approx(result.layers[0].accumulated_sqnr, abs=0.1)
     assert result.layers[2].accumulated_sqnr == pytest.approx(result.outputs[0].sqnr, abs=0.1)
@@ -104,7 +102,7 @@ def test_smoothing_that_was_folded_away_is_not_counted_as_error(tmp_path):
     onnx.save(model(text, gain=uneven, u=normal(32, 32) * uneven, v=normal(32, 32)), tmp_path / "a")
     quantize_model(tmp_path / "a", tmp_path / "b", feeds)
     result = compare_models(tmp_path / "a", tmp_path / "b", feeds)
-    assert [(layer.scheme, layer.own_sqnr > 35) for layer in result.layers] == [("dynamic per row", True)] * 2
+    assert [(layer.scheme, layer.own_sqnr > 35) for layer in result.layers] == [("per-row", True)] * 2
 
 
 def test_a_rescaled_channel_that_is_only_its_bias_is_not_counted_as_error(tmp_path):

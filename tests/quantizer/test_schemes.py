@@ -27,7 +27,7 @@ def test_convolutions_run_in_integers_in_both_engines(path, method, opset):
     before = model.SerializeToString()
     result = quantize_model(model, path, iter(net.feeds()), method=method)
     assert schemes(result) == ["static"] * 4 + ["per-row"]
-    assert (result.samples, result.goal_met) == (8, None)
+    assert (result.feeds, result.goal_met) == (8, None)
     assert model.SerializeToString() == before
     check(model, path, feed)
 

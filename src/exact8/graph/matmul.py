@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from exact8.jit import F32
-from exact8.kernels.attention import Stages, attention_step
+from exact8.kernels.attention import MAX_HEAD_BYTES, Stages, attention_step
 from exact8.kernels.elementwise import Evaluator, stage_in_place
 from exact8.kernels.formula import accumulator
 from exact8.kernels.gemm import gemm_step
@@ -59,21 +59,24 @@ def _float_product(a: Tensor, b: Tensor, shape: Shape, reason: str) -> Producer:
         return Producer(prepare(), label)
     # Packing waits, in case these are scores. The operands do not, or a chain of products would nest.
     a, b = Tensor.of(_with_contiguous_rows(a)), Tensor.of(b.stored())
-    return Producer(lambda output: prepare()(output), label, (a, b))
+    return Producer(lambda output: prepare()(output), label, factors=(a, b))
 
 
-def _attention(weights: Tensor, values: Tensor, shape: Shape, reason: str) -> Producer | None:
-    """If the weights wait for a softmax, and that for a product."""
-    if products.is_static(values) or len(weights.pending_operands) != 1:
+def _attention(probabilities: Tensor, values: Tensor, shape: Shape, reason: str) -> Producer | None:
+    """One kernel for this product, the softmax that its left operand waits for, and the product before that."""
+    scores = probabilities.waits_for and probabilities.waits_for.scores
+    if not scores or products.is_static(values):
         return None
-    trace, (scores,) = Trace.current(), weights.pending_operands
-    stored_values = values.stored()  # If they follow from the scores or the weights, those now wait no longer.
-    if not (weights.pending_operands and scores.pending_operands and scores.shape == weights.shape):
+    stored_values = values.stored()  # If they follow from either of the two, that one now waits no longer.
+    factors = probabilities.waits_for and scores.waits_for and scores.waits_for.factors
+    if not factors or scores.shape != probabilities.shape or probabilities.shape[:-1] != shape[:-1]:
         return None
-    queries, keys = (x.stored() for x in scores.pending_operands)
-    if weights.shape[:-1] != shape[:-1] or not (queries.size and keys.size and values.size):
+    queries, keys = (factor.stored() for factor in factors)
+    head_bytes = keys.shape[-1] * (keys.shape[-2] + values.shape[-1]) * FLOAT32.itemsize
+    if not (queries.size and keys.size and values.size) or head_bytes > MAX_HEAD_BYTES:
         return None
-    first, second = (stage_in_place(trace.isa, x.term(), x.shape) for x in (scores, weights))
+    trace = Trace.current()
+    first, second = (stage_in_place(trace.isa, x.term(), x.shape) for x in (scores, probabilities))
 
     def step(output: Evaluator) -> Step:
         return attention_step(trace.isa, queries, keys, stored_values, Stages(first, second, output), trace.threads)

@@ -50,12 +50,12 @@ def _by_rows(kernel: RowKernel, name: str, x: Tensor, epsilon: float = 0.0, *, l
     require(FLOAT32, x)
     threads, x = Trace.current().threads, x.plain()
     # Scores wait, in case a second product follows and all three become one kernel.
-    operands = (x,) if isinstance(kernel, Softmax) and not log and len(x.pending_operands) == 2 else ()
-    values = None if operands else x.dense()
+    waits = isinstance(kernel, Softmax) and not log and x.waits_for and x.waits_for.factors
+    values = None if waits else x.dense()
     term = accumulator(F32) - row_value(F32).apply("log1p") if log else accumulator(F32) * row_value(F32)
 
     def step(output: Evaluator) -> Step:
         return rows_step(kernel, values or x.dense(), epsilon, output, threads)
 
-    producer = Producer(step, Label(name, "float"), operands)
+    producer = Producer(step, Label(name, "float"), scores=x if waits else None)
     return Tensor.produced(term, FLOAT32, x.shape, producer)

@@ -54,8 +54,10 @@ class Producer:
 
     step: Callable[[Evaluator], Step]
     label: Label
-    operands: tuple[Tensor, ...] = ()
-    """Set by the two kernels that attention can take in: a float matmul's two, and a softmax's one."""
+    factors: tuple[Tensor, Tensor] | None = None
+    """For a float matmul that attention can take in."""
+    scores: Tensor | None = None
+    """For a softmax of such a matmul's result."""
 
 
 class Tensor:
@@ -110,9 +112,9 @@ class Tensor:
         return self._term is not None
 
     @property
-    def pending_operands(self) -> tuple[Tensor, ...]:
-        """Those of the kernel that this tensor still waits for, if it has that kernel's axes in their order."""
-        return self._producer.operands if self._producer and _is_identity(self._order) else ()
+    def waits_for(self) -> Producer | None:
+        """The kernel that has yet to compute it, if it has that kernel's axes in their order."""
+        return self._producer if _is_identity(self._order) else None
 
     def plain(self) -> Tensor:
         """The same elements, without what a subclass knows about their structure."""

@@ -1,7 +1,7 @@
 """x86-64 with AVX2.
 
 Its only byte multiply, `vpmaddubsw`, adds neighbouring products in saturating int16. The long chains of
-`kernels.chains` use it on activations that are proved safe. For other activations, `Int16Chain` uses it on
+`kernels.chains` use it on activations that are proved safe. For other activations, `Int16Sums` uses it on
 weights that are proved safe, and `SignTransfer` makes any weights safe at the price of an XOR.
 Costs are in units of the plain two-instruction product, from inner loops timed on Zen 3.
 """
@@ -52,7 +52,7 @@ def _broadcast_group(row: Pointer) -> Value:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int16Chain(Dot):
+class Int16Sums(Dot):
     """Adds `chain` byte products in int16 before it pays to widen them."""
 
     chain: int
@@ -136,8 +136,8 @@ class Avx2(Isa):
     dots: ClassVar[tuple[Dot, ...]] = (
         SignTransfer(rows=4, vectors=2, cost=1.25, backs_long_chains=True),
         SignTransfer(rows=8, vectors=1, cost=1.25),
-        Int16Chain(chain=1, cost=1.0),
-        Int16Chain(chain=2, cost=0.83),
+        Int16Sums(chain=1, cost=1.0),
+        Int16Sums(chain=2, cost=0.83),
     )
 
     @property

@@ -25,6 +25,9 @@ from .rows import Softmax
 from .tiles import multiply_panel
 from .view import View
 
+MAX_HEAD_BYTES = 4 << 20
+"""Of one head's keys and values, which each thread packs for itself."""
+
 _TILE_SCORES, _MAX_TILE_ROWS = 3072, 48
 
 
@@ -54,7 +57,7 @@ class Stages(NamedTuple):
     """The formulas on the first product and on the softmax, both in place, and the output stage."""
 
     scores: Evaluator
-    weights: Evaluator
+    probabilities: Evaluator
     output: Evaluator
 
 
@@ -94,7 +97,7 @@ class Attention(IsaKernel):
             self._multiply(queries, args.queries.row_stride, rows, args.keys, keys, scores, pitch)
             evaluate(args.stages.scores, buffers, tile, scores, pitch, row_values)
             softmax.take_passes(scores, pitch, rows, length, scores, pitch, row_values, jit.constant(F32, 0))
-            evaluate(args.stages.weights, buffers, tile, scores, pitch, row_values)
+            evaluate(args.stages.probabilities, buffers, tile, scores, pitch, row_values)
             self._multiply(scores.view(U8), pitch * F32.size, rows, args.values, values, sums, args.sums_pitch)
             result = tile._replace(columns=args.values.columns)
             evaluate(args.stages.output, buffers, result, sums, args.sums_pitch, row_values)

@@ -33,7 +33,8 @@ ALLOWANCE_UNIT = 1 << 12
 OUTLIER_WORDS = 4
 """An outlier is its row, its position along K, and its even and its odd codes as pairs of int16."""
 
-# Two products of 255 by codes that add up to this cannot saturate, and no such code was itself saturated.
+# For each centred code, which then was not saturated to a byte, and for the sum of a pair, which then cannot
+# saturate when it is multiplied by 255.
 _MAX_CODE = 126
 _EVEN_THEN_ODD = (0, 2, 1, 3)
 _SAMPLES = 256 // GROUP
@@ -55,7 +56,7 @@ class Level(NamedTuple):
     most_deviation: int
     """The mean deviation of the codes, in 1/256, past which it is not worth a try."""
     limits: Ref
-    """uint16 [chain][2]: the largest sum of squares for the first pairs of its groups, and for the second."""
+    """uint16 [chain][2]: the largest sum of squares for the first pairs of a chain's groups, and the second."""
 
 
 class Plan(NamedTuple):
@@ -128,11 +129,12 @@ class Centre(IsaKernel):
 
 
 class _Block:
-    """Emits the passes over one block of rows. Rows past its end repeat the last one. A strip is 8 rows."""
+    """Emits the passes over one block of rows. Rows past its end repeat the last one."""
 
     def __init__(
         self, isa: Isa, plan: Any, source: Pointer, pitch: Value, rows: Value, to_signed: Value, scratch: Pointer
     ) -> None:
+        assert isa.lanes == 8, "masks of a strip's rows are bytes"
         self.isa, self.lanes, self.plan, self.scratch = isa, isa.lanes, plan, scratch
         self.source, self.pitch, self.rows, self.to_signed = source, pitch, rows, to_signed
         self.groups = rows * plan.depth // GROUP
@@ -266,13 +268,13 @@ class _Block:
             self._put_back(before)
         return is_open.get()
 
-    def _largest_groups(self, strip: Pointer, first: Value, end: Value, counts: Value) -> Pointer:
-        """For each row, where in the chain the squares of the pairs that count are largest."""
+    def _largest_groups(self, strip: Pointer, first: Value, end: Value, offends: Value) -> Pointer:
+        """For each row, where in the chain the squares of the offending pairs are largest. A chain is at most 256."""
         lanes, best = self.lanes, Var(jit.constant(I32.x(self.lanes), 0))
-        weights = jit.select(counts, jit.constant(I16.x(2 * lanes), 256), 0)
+        factors = jit.select(offends, jit.constant(I16.x(2 * lanes), 256), 0)
         for k in loop(first, end, GROUP):
             squares = self._pair_squares((strip + k * lanes).view(I8).load(GROUP * lanes))
-            best.set(jit.maximum(self.isa.multiply_pairs(squares.view(I16), weights) | (k - first).to(I32), best))
+            best.set(jit.maximum(self.isa.multiply_pairs(squares.view(I16), factors) | (k - first).to(I32), best))
         places = jit.stack(I32, lanes)
         places.store(best & 0xFF)
         return places

@@ -39,9 +39,9 @@ TYPICAL_COST = 0.75
 _CENTRE_COST, _TAKE_OUT_COST = 1.0, 30
 # A level is not tried on codes whose mean deviation is this part of the most that their root mean square may be,
 # or so large that many pairs could saturate.
-_FULLEST, _MOST_DEVIATION = 0.6, 40
+_MOST_OF_LIMIT, _MOST_DEVIATION = 0.6, 40
 # The next level would have some outliers too.
-_LENIENCE = 1.3
+_NEXT_LEVEL_PENALTY = 1.3
 
 
 class Chains(NamedTuple):
@@ -74,8 +74,8 @@ def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, riva
     levels = []
     for (length, cost), next_cost in zip(costs.items(), [*list(costs.values())[1:], rival_cost], strict=True):
         limits = _limits(isa, panels, shape, length)
-        deviation = min(_FULLEST * math.sqrt(np.median(limits) * 2 / min(length, depth)), _MOST_DEVIATION)
-        allowances = allowance(rival_cost - centre_cost - cost), allowance(_LENIENCE * (next_cost - cost))
+        deviation = min(_MOST_OF_LIMIT * math.sqrt(np.median(limits) * 2 / min(length, depth)), _MOST_DEVIATION)
+        allowances = allowance(rival_cost - centre_cost - cost), allowance(_NEXT_LEVEL_PENALTY * (next_cost - cost))
         levels.append(Level(length, *allowances, int(256 * deviation), Ref.to(limits)))
     return Chains(Ref.record(levels), len(levels), max(level.allowance for level in levels))
 
@@ -114,7 +114,8 @@ class LargestSquares(IsaKernel):
 class _Arguments(NamedTuple):
     plan: Plan
     padded_depth: int
-    centre_shift: int
+    code_offset: int
+    """What the rival's codes are above the signed ones."""
     column_sums: Ref
     negative_sums: Ref
     adds_negative_sums: int
@@ -160,7 +161,7 @@ class MultiplyChains(IsaKernel):
                 (each.view(I32) + (first_column + channel)).load(channels)
                 for each in (args.column_sums, args.negative_sums)
             )
-            added = whole * (centred.centre + args.centre_shift).to(I32) + (negative & -args.adds_negative_sums.to(I32))
+            added = whole * (centred.centre + args.code_offset).to(I32) + (negative & -args.adds_negative_sums.to(I32))
             for row in range(_TILE_HEIGHTS[0]):
                 (base + row * width).store(added)
             panel, sums = block + channel * args.padded_depth, out.view(I32) + channel

@@ -203,12 +203,16 @@ def _load(place: _Place, type: Type, lanes: int) -> Value:
     return jit.concatenate([address.load(count) for address, count in pieces]).view(type)
 
 
-def _store(place: _Place, value: Value) -> None:
+def with_one_nan(value: Value) -> Value:
+    """CPUs differ in the NaN that an operation produces. float16 comes back as its bits."""
     if value.type.element == F16:
         bits = value.view(U16)
-        value = jit.select((bits & 0x7FFF) > 0x7C00, 0x7E00, bits)
-    elif value.type.is_float:  # CPUs differ in the NaN that an operation produces.
-        value = jit.select(value != value, math.nan, value)
+        return jit.select((bits & 0x7FFF) > 0x7C00, 0x7E00, bits)
+    return jit.select(value != value, math.nan, value) if value.type.is_float else value
+
+
+def _store(place: _Place, value: Value) -> None:
+    value = with_one_nan(value)
     pieces = place.pieces(value.type.element, value.type.lanes)
     for (address, _), part in zip(pieces, value.split(value.type.lanes // len(pieces)), strict=True):
         address.store(part)

@@ -19,7 +19,7 @@ from .formula import ROUNDER_BITS, Term, in_order
 from .view import View
 
 _CODES = 256
-# A lookup takes about as long as this many plain operations. Any other counts for half of that.
+# A lookup takes about as long as this many plain operations. Any other operation costs half a lookup.
 _LOOKUP_COST = 16
 _PLAIN = frozenset(
     ("add", "subtract", "multiply", "fma", "cast", "convert", "clamp", "at_least", "at_most", "round_half_even")
@@ -37,7 +37,7 @@ def with_tables(isa: Isa, formula: Term) -> Term:
     terms = in_order(formula)
     if not any(term.inputs and _is_code(term) for term in terms) or _cost(terms) < _LOOKUP_COST:
         return formula
-    # For each term, the codes that it follows from, or itself if nothing narrower decides it.
+    # For each term, the one code that it follows from, or else itself. A constant has none.
     sources: dict[Term, set[Term]] = {}
     for term in terms:
         found = set().union(*(sources[source] for source in term.inputs))

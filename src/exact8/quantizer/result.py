@@ -27,8 +27,8 @@ class LayerResult:
 class QuantizationResult:
     path: Path
     layers: tuple[LayerResult, ...]
-    samples: int
-    """The number of calibration feeds."""
+    feeds: int
+    """How many it was calibrated on."""
     goal_met: bool | None = None
     """None without a goal. If False, every layer that can be is in int8, as it would be without one."""
     sqnr: float | None = None

@@ -158,11 +158,11 @@ class Pairing:
         if not any(value.dtype in (np.int8, np.uint8) and value.ndim > 1 for value in read):
             return FLOAT
         if layer.op == "Gather":
-            return "int8 table"
+            return "embedding"
         if ops & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}:
-            return "dynamic per tensor"
+            return "per-tensor"
         if {"ReduceMax", "MatMulInteger"} <= ops:
-            return "dynamic per row"
+            return "per-row"
         is_static = any(cut not in self._plain.values() for cut in cuts) or any(
             short_op(node) == "QuantizeLinear" and self._codes_of(chain) != node.outputs[0] for node in nodes
         )
