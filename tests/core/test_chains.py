@@ -87,17 +87,29 @@ def test_edge_of_the_bound_on_a_chain(eager, monkeypatch, length, weight, sign, 
     check(a, b)
 
 
-@pytest.mark.parametrize("weight", [127, -128])
-@pytest.mark.parametrize(
-    ("pair", "outliers"),
-    [((63, 63), 0), ((63, 64), 1), ((-63, -63), 0), ((-64, -65), 1), ((126, -126), 0), ((127, -127), 1),
-     ((126, 0), 0), ((-128, 0), 1), ((-128, -128), 1), ((127, 127), 1)],
-)  # fmt: skip
-def test_edge_of_the_bound_on_a_pair(eager, monkeypatch, weight, pair, outliers):
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("place", [36, 38, 39])
+@pytest.mark.parametrize(("weight", "most"), [(127, 128), (100, 143), (40, 195)])
+def test_edge_of_the_bound_on_a_pair(eager, monkeypatch, sign, place, weight, most):
     monkeypatch.setattr(chains, "LENGTHS", (16,))
-    a, b = np.zeros((200, 64), np.int8), np.zeros((64, 32), np.int8)
-    a[77, 38:40], b[38:40] = pair, weight
-    assert decision(a, b) == (16, 0, outliers)
+    a, b, pair = np.zeros((200, 64), np.int8), np.zeros((64, 48), np.int8), [place, place ^ 1]
+    b[pair, 29] = weight, weight - 1
+    assert most * (weight + 128) <= 32767 < (most + 1) * (weight + 128)
+    for total, outliers in [(most, 0), (most + 1, 1), (254, 1)]:
+        a[77, pair] = sign * (total - total // 2), sign * (total // 2)
+        assert decision(a, b) == (16, 0, outliers)
+        check(a, b)
+
+
+@pytest.mark.parametrize(
+    ("centre", "code", "outliers"),
+    [(0, 127, 0), (0, -127, 0), (0, -128, 1), (-1, 125, 0), (-1, 126, 1), (-1, 127, 1), (1, -126, 0), (1, -128, 1)],
+)
+def test_edge_of_the_bound_on_a_code(eager, monkeypatch, centre, code, outliers):
+    monkeypatch.setattr(chains, "LENGTHS", (16,))
+    a, b = np.full((200, 64), centre, np.int8), np.zeros((64, 32), np.int8)
+    a[77, 38], b[38] = code, 127
+    assert decision(a, b) == (16, centre, outliers)
     check(a, b)
 
 

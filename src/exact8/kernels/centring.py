@@ -14,13 +14,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import BOOL, I8, I16, I32, I64, U8, U16, U32, U64, Pointer, Value, Var, loop, when, while_
+from exact8.jit import BOOL, I8, I16, I32, I64, U8, U16, U64, Pointer, Value, Var, loop, when, while_
 from exact8.numerics import round_up
 from exact8.runtime import CACHE_LINE, Ref, read
 
@@ -33,12 +33,9 @@ ALLOWANCE_UNIT = 1 << 12
 OUTLIER_WORDS = 4
 """An outlier is its row, its position along K, and its even and its odd codes as pairs of int16."""
 
-# For each centred code, which then was not saturated to a byte, and for the sum of a pair, which then cannot
-# saturate when it is multiplied by 255.
-_MAX_CODE = 126
 _EVEN_THEN_ODD = (0, 2, 1, 3)
 _SAMPLES = 256 // GROUP
-# The centre of wide, one-sided codes moves towards the middle, where fewer pairs pass `_MAX_CODE`: by up to
+# The centre of wide, one-sided codes moves towards the middle, where fewer pairs pass their limit: by up to
 # their mean deviation for the shortest chains, and by a quarter of it for others, whose limits are tighter.
 _PULL_SHIFTS = 15, 17
 # Outliers may come this much earlier than evenly: a quarter of the allowance, and a few.
@@ -62,6 +59,8 @@ class Level(NamedTuple):
 class Plan(NamedTuple):
     levels: Ref
     level_count: int
+    pair_limits: Ref
+    """uint16 [K / 2]: the largest sum of two neighbouring codes whose products cannot saturate."""
     depth: int
     codes_at: int
     starts_at: int
@@ -117,7 +116,8 @@ class Centre(IsaKernel):
         with when(level < plan.level_count):
             first = read(Level, plan.levels, buffers, level)
             pull = mean * deviation >> jit.select(first.length == SHORTEST_CHAIN, *_PULL_SHIFTS)
-            block.centre.set((mean - pull + 128 >> 8).to(I8))
+            is_symmetric = abs(mean) * 4 < deviation  # A centre of 0 lets the code 127 stay.
+            block.centre.set(jit.select(is_symmetric, 0, mean - pull + 128 >> 8).to(I8))
             is_kept = block.transpose(first.allowance)
             level.set(jit.select(is_kept, level, plan.level_count))
         for _ in while_(lambda: (length == 0) & (level < plan.level_count)):
@@ -207,6 +207,13 @@ class _Block:
         """Write the centred codes, less the groups that could saturate a pair. False if those are too many."""
         lanes, depth, is_open = self.lanes, self.plan.depth, Var(jit.constant(BOOL, 1))
         width, is_kept = GROUP * lanes, self._pace(allowance, allowance)
+        # Centring saturates at -128, and at 127 from a centre below 0.
+        code_limit = jit.select(self.centre < 0, jit.constant(U8, 126), 127).splat(width)
+
+        def excess(magnitudes: Sequence[Value], pair_limits: Value) -> Value:
+            codes, pairs = map(jit.subtract_saturating, magnitudes, (code_limit, pair_limits))
+            return codes.view(I32) | pairs.view(I32)
+
         for top, offset in self._strips(is_open):
             strip, k = self.scratch + (self.plan.codes_at + offset), Var(0)
             rows = [self.source + jit.minimum(top + lane, self.rows - 1) * self.pitch for lane in range(lanes)]
@@ -217,14 +224,16 @@ class _Block:
                 loaded = [(row + k).view(I32).load_where(has_group).view(U8) for row in rows]
                 signed = [(codes ^ self.to_signed).view(I8) for codes in loaded]
                 centred = [jit.select(has_code, jit.subtract_saturating(x, self.centre), 0) for x in signed]
-                largest = functools.reduce(jit.maximum, map(self._magnitudes, centred))
-                square = strip + k * lanes
+                largest = [functools.reduce(jit.maximum, x) for x in zip(*map(self._magnitudes, centred), strict=True)]
+                square, limits = strip + k * lanes, self.plan.pair_limits + k
                 for group, vector in enumerate(jit.transpose([x.view(I32) for x in centred])):
                     (square + group * width).view(I32).store(vector)
-                with when((largest > _MAX_CODE).view(U32) != 0):
-                    stored = [(square + group * width).view(I8).load(width) for group in range(lanes)]
-                    excess = [jit.subtract_saturating(self._magnitudes(x), _MAX_CODE).view(I32) for x in stored]
-                    for place in _set_bits(jit.concatenate([(x != 0).view(U8) for x in excess]).view(U64)):
+                with when((excess(largest, limits.view(U16).load(2 * lanes)) != 0).view(U8) != 0):
+                    offenders = []
+                    for group in range(lanes):
+                        stored = self._magnitudes((square + group * width).view(I8).load(width))
+                        offenders.append((excess(stored, limits.view(I32)[group].splat(lanes).view(U16)) != 0).view(U8))
+                    for place in _set_bits(jit.concatenate(offenders).view(U64)):
                         self._take_out(top, place % lanes, k + place // lanes * GROUP, strip)
                     is_open.set(is_kept(top))
                 k += width
@@ -233,9 +242,9 @@ class _Block:
     def _pair_sums(self, codes: Value) -> Value:
         return self.isa.multiply_byte_pairs(jit.constant(U8.x(codes.type.lanes), 1), codes)
 
-    def _magnitudes(self, codes: Value) -> Value:
-        """Of the codes and of the sums of their pairs, as bytes. A sum passes 255 only if its codes are -128."""
-        return jit.maximum(abs(codes).view(U8), abs(self._pair_sums(codes)).view(U8))
+    def _magnitudes(self, codes: Value) -> tuple[Value, Value]:
+        """Of the codes, and of the sums of their pairs. Codes of opposite signs cannot saturate."""
+        return abs(codes).view(U8), abs(self._pair_sums(codes)).view(U16)
 
     def _pair_squares(self, codes: Value) -> Value:
         return self.isa.multiply_byte_pairs(abs(codes).view(U8), abs(codes)).view(U16)

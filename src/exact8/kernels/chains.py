@@ -51,6 +51,7 @@ class Chains(NamedTuple):
     level_count: int
     allowance: int
     """The largest of the levels'."""
+    pair_limits: Ref
 
 
 def centring_cost(isa: Isa, rows: int, columns: int) -> float:
@@ -58,8 +59,8 @@ def centring_cost(isa: Isa, rows: int, columns: int) -> float:
     return _CENTRE_COST * max(1, isa.lanes / rows) * isa.lanes / round_up(columns, _VECTORS * isa.lanes)
 
 
-def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, rival_cost: float) -> Chains | None:
-    """For packed weights at this address, whose `shape` is padded. None if no chain can beat the rival."""
+def plan_chains(isa: Isa, panels: Array, shape: Shape, depth: int, rows: int, rival_cost: float) -> Chains | None:
+    """For packed weights, whose `shape` is padded. None if no chain can beat the rival."""
     vectors = shape[2] / isa.lanes
     centre_cost = centring_cost(isa, rows, shape[2])
     lengths = [length for length in LENGTHS if length < 2 * depth or length == SHORTEST_CHAIN]
@@ -73,18 +74,26 @@ def plan_chains(isa: Isa, panels: int, shape: Shape, depth: int, rows: int, riva
 
     levels = []
     for (length, cost), next_cost in zip(costs.items(), [*list(costs.values())[1:], rival_cost], strict=True):
-        limits = _limits(isa, panels, shape, length)
+        limits = _chain_limits(isa, panels, shape, length)
         deviation = min(_MOST_OF_LIMIT * math.sqrt(np.median(limits) * 2 / min(length, depth)), _MOST_DEVIATION)
         allowances = allowance(rival_cost - centre_cost - cost), allowance(_NEXT_LEVEL_PENALTY * (next_cost - cost))
         levels.append(Level(length, *allowances, int(256 * deviation), Ref.to(limits)))
-    return Chains(Ref.record(levels), len(levels), max(level.allowance for level in levels))
+    most = max(level.allowance for level in levels)
+    return Chains(Ref.record(levels), len(levels), most, Ref.to(_pair_limits(isa, panels, shape)))
 
 
-def _limits(isa: Isa, panels: int, shape: Shape, length: int) -> Array:
+def _pair_limits(isa: Isa, panels: Array, shape: Shape) -> Array:
+    depth, channels = shape[1], _VECTORS * isa.lanes
+    largest = panels[: math.prod(shape)].reshape(-1, depth * channels).max(0, initial=1)
+    largest = largest.reshape(-1, channels, 2, 2).max((1, 3)).ravel().astype(np.uint16)
+    return np.pad(np.uint16(I16.limits[1]) // largest, (0, GROUP * isa.lanes))
+
+
+def _chain_limits(isa: Isa, panels: Array, shape: Shape, length: int) -> Array:
     matrices, depth, columns = shape
     squares = np.ones((ceil_div(depth, length), isa.lanes), np.int32)
     count = matrices * columns // (_VECTORS * isa.lanes)
-    jit.function(LargestSquares(isa))(panels, count, depth, length, squares.ctypes.data)
+    jit.function(LargestSquares(isa))(panels.ctypes.data, count, depth, length, squares.ctypes.data)
     largest = squares.reshape(len(squares), -1, 2).max(1)
     return np.asarray(np.minimum(I16.limits[1] ** 2 // largest, _MAX_LIMIT), np.uint16)
 
@@ -137,7 +146,7 @@ def chain_runner(isa: Isa, chains: Chains, rival: Dot, depth: int, sums: Array, 
     """
     *offsets, end = centring.scratch_layout(isa.lanes, rows, depth, chains.allowance)
     arguments = _Arguments(
-        Plan(chains.levels, chains.level_count, depth, *offsets), round_up(depth, rival.depth),
+        Plan(chains.levels, chains.level_count, chains.pair_limits, depth, *offsets), round_up(depth, rival.depth),
         rival.activations.limits[0] + 128, Ref.to(sums[0]), Ref.to(sums[1]), rival.adds_negative_weights,
     )  # fmt: skip
     return ChainRunner(True, Ref.code(Centre(isa)), Ref.code(MultiplyChains(isa)), Ref.record(arguments)), end

@@ -89,7 +89,8 @@ def pack_weights(isa: Isa, weights: Array, rows: int | None) -> PackedWeights:
     if not packed.dot.backs_long_chains:
         return packed
     shape = (packed.matrices, packed.padded_depth, round_up(packed.columns, packed.dot.channels))
-    return replace(packed, chains=plan_chains(isa, packed.panels.offset, shape, packed.depth, rows, costs[packed.dot]))
+    panels = cast(Array, packed.panels.owner)
+    return replace(packed, chains=plan_chains(isa, panels, shape, packed.depth, rows, costs[packed.dot]))
 
 
 def _costs(isa: Isa, weights: Array, rows: int) -> dict[Dot, float]:
