@@ -24,7 +24,7 @@ from .ranges import Grid, Method
 from .recording import Recording
 from .result import LayerResult, Progress, QuantizationResult, ignore_progress, tracked
 from .rewriting import build
-from .rounding import Rounded, round_layer, round_table
+from .rounding import Rounded, round_layer, round_table, typical_row_step
 from .writing import to_proto
 
 
@@ -99,18 +99,20 @@ def _round(
     network: Network, samples: Recording, method: Method, progress: Progress
 ) -> tuple[dict[Layer, Rounded], dict[str, Grid]]:
     """Rescales the network's layers on the way."""
-    moments, grids, rounded = {}, {}, {}
+    moments, grids, steps, rounded = {}, {}, {}, {}
     if len(samples) and network.with_scheme("static", "per-row"):
         calibration = Calibration(network, samples, progress)
         grids = calibration.grids(equalise(network, calibration.activations), method)
+        peaks = {layer: calibration.rows[layer.input].peak for layer in network.with_scheme("per-row")}
         smooth(network, calibration.rows)
+        steps = {layer: grids[layer.input].scale for layer in network.with_scheme("static")}
+        steps |= {layer: typical_row_step(peak / layer.input_divisor) for layer, peak in peaks.items()}
         moments = calibration.moments
     for layer in tracked(network.layers.values(), len(network.layers), "Rounding weights", progress):
         if layer.scheme == "embedding":
             rounded[layer] = round_table(layer.weights)
         else:
-            input_scale = grids[layer.input].scale if layer.scheme == "static" else None
-            rounded[layer] = round_layer(layer, moments.pop(layer, None), input_scale)
+            rounded[layer] = round_layer(layer, moments.pop(layer, None), steps.get(layer))
     return rounded, grids
 
 

@@ -3,6 +3,8 @@
 Without VNNI, x86 kernels add the products of two neighbours along K in a saturating int16. That is safe for all
 uint8 inputs if the two weights add up to at most 128 in magnitude. Weights are rounded in order along K, and each
 makes up for the errors so far as far as the inputs are correlated (LDLQ: Chee et al., 2023, a form of GPTQ).
+
+Where the inputs' own rounding hides it, the weights get fewer codes, so that exact8's chains can be long.
 """
 
 from __future__ import annotations
@@ -21,6 +23,9 @@ _MAX_BIAS_CODE = 2**29
 _LEAST_SCALE = 2.0**-60
 _STRETCHES = (1.0, 1.08, 1.17, 1.28, 1.42, 1.6, 1.8, 2.0)
 """Scales to try, over the one that just fits the largest weight. At 2 no pair is too large."""
+# A chain of 64 codes is two sums of 32, each safe if its codes' norm times its weights' is under 2^15. This leaves
+# the codes twice their usual norm. Past that spread, the kernels' own limit on the codes binds first.
+_CHAIN, _NORM_TIMES_SPREAD, _WIDEST_SPREAD = 64, 2600, 21
 _BLOCK = 64
 _DAMPING = 0.02
 _SHRINKAGE = 0.25
@@ -35,24 +40,32 @@ class Rounded(NamedTuple):
     """Real, and corrected for the mean effect of rounding."""
 
 
+def typical_row_step(channel_peaks: Array) -> float:
+    """Over many rows, a channel's peak is about what a row's is over many channels."""
+    return float(np.sqrt(np.square(channel_peaks, dtype=np.float64).mean())) / _MAX_CODE
+
+
 def round_table(table: Array) -> Rounded:
     scales = _fitting_scales(table)
     return Rounded(np.rint(table / scales).astype(np.int8), scales)
 
 
-def round_layer(layer: Layer, moments: Moments | None, input_scale: float | None) -> Rounded:
-    """`input_scale` is given if the bias will be int32, which a scale must then be large enough for."""
+def round_layer(layer: Layer, moments: Moments | None, input_step: float | None) -> Rounded:
+    """`input_step` is the real value of one input code, or for a per-row layer a typical one."""
     weights = np.ascontiguousarray(layer.weights)
     groups, depth, columns = weights.shape
-    feedback, costs = _error_model(layer, None if layer.is_shared else moments)
+    feedback, costs, power = _error_model(layer, None if layer.is_shared else moments)
     scales = _fitting_scales(weights)
-    if input_scale is not None and layer.bias is not None:
-        least = np.abs(layer.bias.astype(np.float64)) / (input_scale * _MAX_BIAS_CODE)
+    if layer.scheme == "static" and input_step and layer.bias is not None:  # Its bias must fit int32.
+        least = np.abs(layer.bias.astype(np.float64)) / (input_step * _MAX_BIAS_CODE)
         scales = np.maximum(scales, least.reshape(scales.shape).astype(np.float32))
     # Depthwise kernels widen before they multiply.
     is_paired = depth > 1 and not (groups > 1 and groups == layer.input_channels == layer.output_channels)
     if is_paired:
-        scales = scales * _best_stretch(weights / scales, costs)
+        stretch = _best_stretch(weights / scales, costs)
+        if power is not None and input_step:
+            stretch = np.maximum(stretch, _stretch_for_chains(weights / scales, costs, np.sqrt(power) / input_step))
+        scales = scales * stretch
     codes = _round_in_order(weights / scales, feedback, costs, is_paired)
     bias = layer.bias
     if moments is not None and moments.count:
@@ -68,11 +81,14 @@ def _fitting_scales(weights: Array) -> Array:
     return np.asarray(np.maximum(scales, np.float32(_LEAST_SCALE)))
 
 
-def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, Array]:
-    """How much of each earlier error a weight takes over [groups, K, K], and what its own costs [groups, K]."""
+def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, Array, Array | None]:
+    """How much of each earlier error a weight takes over [groups, K, K], and what its own costs [groups, K].
+
+    The costs count in the inputs' mean square [groups, 1], which comes third if it is known.
+    """
     groups, depth, _ = layer.weights.shape
     if moments is None or not moments.count or not np.isfinite(second := moments.second()).all():
-        return None, np.ones((groups, depth), np.float32)
+        return None, np.ones((groups, depth), np.float32), None
     divisor, mean = np.broadcast_to(layer.input_divisor, (groups, depth)), moments.mean().astype(np.float32)
     is_diagonal = second.shape[2] == 1
     squares = (second[:, :, 0] if is_diagonal else np.einsum("gkk->gk", second)) / np.square(divisor)
@@ -81,7 +97,7 @@ def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, A
     # Correlations that were seen in few rows are partly chance.
     damping = _DAMPING + squares / level * (_SHRINKAGE * depth / moments.count + 1e-3)
     if is_diagonal:
-        return None, squares / level + damping
+        return None, squares / level + damping, level
     # The bias makes up for the mean, so only the covariance counts.
     second -= mean[:, :, None] * mean[:, None]
     unit = divisor * np.sqrt(level)
@@ -91,9 +107,9 @@ def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, A
     try:
         upper = np.linalg.cholesky(second[:, ::-1, ::-1])[:, ::-1, ::-1]
     except np.linalg.LinAlgError:
-        return None, squares / level + damping
+        return None, squares / level + damping, level
     pivots = np.einsum("gkk->gk", upper)
-    return np.ascontiguousarray((upper / pivots[:, None]).transpose(0, 2, 1)), np.square(pivots)
+    return np.ascontiguousarray((upper / pivots[:, None]).transpose(0, 2, 1)), np.square(pivots), level
 
 
 def _best_stretch(steps: Array, costs: Array) -> Array:
@@ -106,6 +122,19 @@ def _best_stretch(steps: Array, costs: Array) -> Array:
         pair_costs @ np.square(np.maximum(sums - _MAX_PAIR * stretch, 0)) + noise * stretch**2 for stretch in _STRETCHES
     ]
     return np.asarray(np.array(_STRETCHES, np.float32)[np.argmin(errors, axis=0)])
+
+
+def _stretch_for_chains(steps: Array, costs: Array, spread: Array) -> Array:
+    """For each column, the stretch that lets codes of this root mean square take long chains, as far as it is cheap.
+
+    It is cheap while rounding the weights, with feedback, adds less noise than rounding those codes does.
+    """
+    groups, depth, columns = steps.shape
+    squares = np.pad(np.square(steps), ((0, 0), (0, -depth % _CHAIN), (0, 0)))
+    norms = np.sqrt(squares.reshape(groups, -1, _CHAIN // 4, 2, 2, columns).sum((2, 4)).max((1, 2)))
+    wanted = norms * np.minimum(spread, _WIDEST_SPREAD) / _NORM_TIMES_SPREAD
+    cheap = np.sqrt(squares.sum(1) / costs.sum(1, keepdims=True)) / spread
+    return np.asarray(np.minimum(wanted, cheap)[:, None], np.float32)
 
 
 def _round_in_order(steps: Array, feedback: Array | None, costs: Array, is_paired: bool) -> Array:
