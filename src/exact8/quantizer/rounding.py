@@ -26,6 +26,8 @@ _STRETCHES = (1.0, 1.08, 1.17, 1.28, 1.42, 1.6, 1.8, 2.0)
 # A chain of 64 codes is two sums of 32, each safe if its codes' norm times its weights' is under 2^15. This leaves
 # the codes twice their usual norm. Past that spread, the kernels' own limit on the codes binds first.
 _CHAIN, _NORM_TIMES_SPREAD, _WIDEST_SPREAD = 64, 2600, 21
+_NOISE_OVER_INPUTS = {"static": 1, "per-row": 2}
+"""Rows with large peaks have more noise than a typical step shows."""
 _BLOCK = 64
 _DAMPING = 0.02
 _SHRINKAGE = 0.25
@@ -64,7 +66,8 @@ def round_layer(layer: Layer, moments: Moments | None, input_step: float | None)
     if is_paired:
         stretch = _best_stretch(weights / scales, costs)
         if power is not None and input_step:
-            stretch = np.maximum(stretch, _stretch_for_chains(weights / scales, costs, np.sqrt(power) / input_step))
+            spread, noise = np.sqrt(power) / input_step, _NOISE_OVER_INPUTS[layer.scheme]
+            stretch = np.maximum(stretch, _stretch_for_chains(weights / scales, costs, spread, noise))
         scales = scales * stretch
     codes = _round_in_order(weights / scales, feedback, costs, is_paired)
     bias = layer.bias
@@ -124,16 +127,16 @@ def _best_stretch(steps: Array, costs: Array) -> Array:
     return np.asarray(np.array(_STRETCHES, np.float32)[np.argmin(errors, axis=0)])
 
 
-def _stretch_for_chains(steps: Array, costs: Array, spread: Array) -> Array:
+def _stretch_for_chains(steps: Array, costs: Array, spread: Array, noise: float) -> Array:
     """For each column, the stretch that lets codes of this root mean square take long chains, as far as it is cheap.
 
-    It is cheap while rounding the weights, with feedback, adds less noise than rounding those codes does.
+    It is cheap while rounding the weights, with feedback, adds at most `noise` times what rounding the codes does.
     """
     groups, depth, columns = steps.shape
     squares = np.pad(np.square(steps), ((0, 0), (0, -depth % _CHAIN), (0, 0)))
     norms = np.sqrt(squares.reshape(groups, -1, _CHAIN // 4, 2, 2, columns).sum((2, 4)).max((1, 2)))
     wanted = norms * np.minimum(spread, _WIDEST_SPREAD) / _NORM_TIMES_SPREAD
-    cheap = np.sqrt(squares.sum(1) / costs.sum(1, keepdims=True)) / spread
+    cheap = np.sqrt(noise * squares.sum(1) / costs.sum(1, keepdims=True)) / spread
     return np.asarray(np.minimum(wanted, cheap)[:, None], np.float32)
 
 
