@@ -17,9 +17,9 @@ import numpy as np
 from exact8 import jit
 from exact8.jit import F32, I32, Pointer, Value, Var, loop, when
 from exact8.numerics import ceil_div, round_up
-from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
+from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
 
-from .base import IsaKernel, task_size
+from .base import IsaKernel, scratch_offsets, task_size
 from .elementwise import Evaluator, Tile, evaluate
 from .reduction import VIRTUAL_LANES, load_tail
 from .transcendental import exp_nonpositive
@@ -145,9 +145,9 @@ def rows_step(kernel: RowKernel, values: View, epsilon: float, output: Evaluator
     columns = values.shape[-1]
     rows, pitch = values.size // columns, round_up(columns, VIRTUAL_LANES)
     task_rows, tile_rows = task_size(rows, columns + 40, threads), max(1, _TILE_ELEMENTS // pitch)
-    row_values_at = SCRATCH_HEADER + round_up(tile_rows * pitch * F32.size, CACHE_LINE)
+    _, row_values_at, scratch_bytes = scratch_offsets([tile_rows * pitch * F32.size, tile_rows * F32.size])
     arguments = _Arguments(
         values.ref, Ref.to(np.array(epsilon, np.float32)), rows, columns, pitch, task_rows, tile_rows,
         row_values_at, output,
     )  # fmt: skip
-    return Step(kernel, arguments, ceil_div(rows, task_rows), row_values_at + tile_rows * F32.size)
+    return Step(kernel, arguments, ceil_div(rows, task_rows), scratch_bytes)

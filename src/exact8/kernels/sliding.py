@@ -12,9 +12,9 @@ import numpy as np
 from exact8 import jit
 from exact8.jit import I64, Pointer, Type, Value, loop, when
 from exact8.numerics import Array, ceil_div, round_up
-from exact8.runtime import CACHE_LINE, SCRATCH_HEADER, Ref, Step, read
+from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
 
-from .base import IsaKernel, task_size
+from .base import IsaKernel, scratch_offsets, task_size
 from .elementwise import Evaluator, Tile, evaluate
 from .view import View
 from .window import Geometry, Run, Window, is_all_inside, is_inside, runs
@@ -110,8 +110,9 @@ def sliding_step(
     offsets, pitch = _tap_offsets(geometry), max(channels, 2 * kernel.isa.lanes)
     tile_pixels = max(1, _TILE_SUMS // pitch)
     task_pixels = task_size(len(pixels), pitch * (offsets.size + 4) / 16, threads)
-    padding_at = SCRATCH_HEADER + round_up(tile_pixels * pitch * kernel.sums.size, CACHE_LINE)
-    taps_at = padding_at + round_up(round_up(images.shape[-1], _FILL_LANES) * kernel.element.size, CACHE_LINE)
+    padding_bytes = round_up(images.shape[-1], _FILL_LANES) * kernel.element.size
+    sizes = tile_pixels * pitch * kernel.sums.size, padding_bytes, offsets.nbytes
+    _, padding_at, taps_at, scratch_bytes = scratch_offsets(sizes)
     arguments = _Arguments(
         images=images.ref,
         geometry=geometry,
@@ -132,4 +133,4 @@ def sliding_step(
         output=output,
     )
     products = len(pixels) * channels * (offsets.size - 1) * (weights is not _NOTHING)
-    return Step(kernel, arguments, ceil_div(len(pixels), task_pixels), taps_at + offsets.nbytes, products)
+    return Step(kernel, arguments, ceil_div(len(pixels), task_pixels), scratch_bytes, products)
