@@ -12,8 +12,8 @@ import sys
 
 from exact8 import jit
 from exact8.isa import REGISTRY
-from exact8.kernels.chains import MultiplyChains
-from exact8.kernels.gemm import Gemm
+from exact8.kernels.matmul.chains import MultiplyChains
+from exact8.kernels.matmul.gemm import Gemm
 
 # For each back end: its multiply instruction, the products that it makes for one lane, and LLVM's CPU models.
 BACK_ENDS = {

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from exact8.graph.engine import Engine, StepReport
 from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.graph.ports import NodeArg as NodeArg
 from exact8.graph.ports import described
+from exact8.graph.running.engine import Engine, StepReport
 from exact8.numerics import Array
 from exact8.onnx.feeds import checked_feeds, feedable, listed
 from exact8.onnx.options import (

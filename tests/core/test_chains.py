@@ -11,7 +11,7 @@ from support import fenced, random_codes
 import exact8
 from exact8 import Quantization, jit
 from exact8.isa import REGISTRY, current_isa
-from exact8.kernels import centring, chains, packing
+from exact8.kernels.matmul import centring, chains, packing
 
 from .cases import Case
 

@@ -11,7 +11,7 @@ import exact8
 from exact8 import Quantization, jit
 from exact8.isa import Dot, current_isa
 from exact8.isa.portable import WideningDot
-from exact8.kernels import corrections, packing
+from exact8.kernels.matmul import corrections, packing
 
 from .cases import Case
 

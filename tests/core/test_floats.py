@@ -13,8 +13,8 @@ import exact8
 from exact8 import Quantization, jit
 from exact8.isa import current_isa
 from exact8.jit import Pointer
-from exact8.kernels.elementwise import elementwise_step
-from exact8.kernels.formula import Term
+from exact8.kernels.formula.elementwise import elementwise_step
+from exact8.kernels.formula.terms import Term
 from exact8.kernels.view import View
 from exact8.runtime import Program
 

@@ -8,10 +8,10 @@ import pytest
 from backends import BACK_ENDS
 
 from exact8.jit import Type
-from exact8.kernels import operations  # noqa: F401
-from exact8.kernels.elementwise import elementwise_step
-from exact8.kernels.formula import OPERATIONS, Term
-from exact8.kernels.transcendental import exp_nonpositive
+from exact8.kernels.formula import operations  # noqa: F401
+from exact8.kernels.formula.elementwise import elementwise_step
+from exact8.kernels.formula.terms import OPERATIONS, Term
+from exact8.kernels.formula.transcendental import exp_nonpositive
 from exact8.kernels.view import View
 from exact8.runtime import Program
 

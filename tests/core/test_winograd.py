@@ -7,7 +7,7 @@ from support import random_codes
 import exact8
 from exact8 import Quantization
 from exact8.isa import REGISTRY
-from exact8.kernels import winograd
+from exact8.kernels.conv import winograd
 
 from .cases import Case
 

@@ -14,7 +14,7 @@ from exact8 import jit
 from exact8.isa import REGISTRY, Portable, choose_isa, detection
 from exact8.isa.avx2 import X86_64_V3
 from exact8.isa.portable import WideningDot
-from exact8.isa.proof import find_fault
+from exact8.isa.selftest import find_fault
 
 ARM = ["neon-i8mm", "neon-dot", "neon", "portable"]
 EMULATED = {"max": ARM, "neoverse-n1": ARM[1:], "cortex-a53": ARM[2:]}

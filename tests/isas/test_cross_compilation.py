@@ -14,32 +14,22 @@ import pytest
 
 import exact8.kernels
 from exact8 import jit
-from exact8.graph import roofline
+from exact8.graph.running import roofline
 from exact8.isa import REGISTRY
-from exact8.isa.proof import _Exercise
+from exact8.isa.selftest import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
 from exact8.jit.objects import undefined_symbols
-from exact8.kernels import (
-    attention,
-    centring,
-    chains,
-    corrections,
-    depthwise,
-    dynamic,
-    elementwise,
-    gather,
-    packing,
-    pooling,
-    rows,
-    symmetric,
-    transpose,
-)
-from exact8.kernels.formula import Term, linearize
-from exact8.kernels.gemm import Gemm
-from exact8.kernels.reduction import Reduce, Reduction
+from exact8.kernels.conv import depthwise, pooling
+from exact8.kernels.conv.window import CopyPatches
+from exact8.kernels.conv.winograd import Winograd
+from exact8.kernels.formula import elementwise
+from exact8.kernels.formula.terms import Term, linearize
+from exact8.kernels.matmul import attention, centring, chains, corrections, packing
+from exact8.kernels.matmul.gemm import Gemm
+from exact8.kernels.moves import gather, transpose
+from exact8.kernels.rows import dynamic, normalization, symmetric
+from exact8.kernels.rows.reduction import Reduce, Reduction
 from exact8.kernels.view import View
-from exact8.kernels.window import CopyPatches
-from exact8.kernels.winograd import Winograd
 from exact8.runtime import floats, scheduler
 
 INNER_LOOPS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/inner_loops.py"))
@@ -92,16 +82,16 @@ def every_kind(isa):
     yield depthwise.Depthwise(isa, I8, 2 * isa.lanes, gathered=True, taps=None)
     yield from (
         pooling.FloatDepthwise(isa, F32),
-        pooling.Pool(isa, U8, Reduction.MAX),
-        pooling.Pool(isa, F32, Reduction.SUM),
+        pooling.PoolWindow(isa, U8, Reduction.MAX),
+        pooling.PoolWindow(isa, F32, Reduction.SUM),
     )
-    yield from (attention.Attention(isa), rows.Softmax(isa, log=True), rows.Normalize(isa))
+    yield from (attention.Attention(isa), normalization.Softmax(isa, log=True), normalization.Normalize(isa))
     yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
     yield from (transpose.Transpose(isa, element) for element in (U8, I32, F32))
     yield from (symmetric.DivideRows(isa, F32, F32), roofline._Read(isa))
     yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
-    yield from (scheduler.RunProgram(architecture), scheduler.Work(architecture), _Exercise(isa))
+    yield from (scheduler.RunProgram(architecture), scheduler.WorkerLoop(architecture), _Exercise(isa))
     yield from (floats._SwitchControl(architecture, restores) for restores in (False, True))
 
 
@@ -109,7 +99,7 @@ def test_no_kind_of_kernel_is_left_out():
     def descendants(base):
         return {each for child in base.__subclasses__() for each in (child, *descendants(child))}
 
-    for module in pkgutil.iter_modules(exact8.kernels.__path__, "exact8.kernels."):
+    for module in pkgutil.walk_packages(exact8.kernels.__path__, "exact8.kernels."):
         importlib.import_module(module.name)
     ours = {kind for kind in descendants(jit.Kernel) if kind.__module__.startswith("exact8.") and is_dataclass(kind)}
     leaves = {kind for kind in ours if not kind.__subclasses__() and not inspect.isabstract(kind)}

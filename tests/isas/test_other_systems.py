@@ -14,7 +14,7 @@ def test_import_and_threads_need_nothing_of_linux():
                 raise FileNotFoundError(path)
             return read_text(path, *arguments, **options)
         pathlib.Path.read_text = without_proc
-        import exact8, exact8.graph.engine
+        import exact8, exact8.graph.running.engine
         a = np.ones((600, 256), np.uint8)
         layer = exact8.MatMul().configure(a, a.T)
         print({int(value) for threads in (None, 3) for value in np.unique(layer.run(a, threads=threads))})

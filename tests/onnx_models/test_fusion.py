@@ -7,8 +7,8 @@ from text_models import S8, U8, Model, codes, floats, scales
 
 from exact8 import InferenceSession
 from exact8.isa import current_isa
-from exact8.kernels import tables
-from exact8.kernels.transpose import transpose_step
+from exact8.kernels.formula import tables
+from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.view import View
 from exact8.runtime import Ref
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from text_models import S8, U8, Model, codes, dequantize, floats
 
-from exact8.graph.roofline import Roofline
+from exact8.graph.running.roofline import Roofline
 
 
 @pytest.mark.parametrize("move", ["Identity(v)", "Reshape(v, shape)", "Transpose<perm=[0, 1]>(v)"])

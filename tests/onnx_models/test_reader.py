@@ -368,7 +368,7 @@ def test_reading_does_not_import_onnx_or_disturb_it(tmp_path, back_end):
     onnx.save(with_functions_and_branches(), tmp_path / "m.onnx")
     script = """if True:
         import sys, exact8
-        assert not {"onnx", "google.protobuf", "exact8.graph.engine"} & set(sys.modules)
+        assert not {"onnx", "google.protobuf", "exact8.graph.running.engine"} & set(sys.modules)
         from exact8.onnx.reader import read_graph
         count = len(read_graph(sys.argv[1]).nodes)
         assert "onnx" not in sys.modules

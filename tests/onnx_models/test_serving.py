@@ -16,7 +16,7 @@ from support import assert_same, random_codes, run_python
 from text_models import Model
 
 from exact8 import InferenceSession, ModelError
-from exact8.graph import engine, planner
+from exact8.graph.running import engine, planner
 from exact8.jit import compiler
 
 RANDOM = np.random.default_rng(0)

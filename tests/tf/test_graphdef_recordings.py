@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import exact8
 from exact8.cli import app
-from exact8.graph.promise import nodes_that_may_vary
+from exact8.graph.same_bits import nodes_that_may_vary
 from exact8.quantizer.data.arrays import stored_arrays
 from exact8.tf.graphdef import read_graphdef
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from exact8 import __version__
-from exact8.graph.promise import nodes_that_may_vary
+from exact8.graph.same_bits import nodes_that_may_vary
 from exact8.isa import available_isas, choose_isa
 from exact8.numerics import Array
 from exact8.onnx.source import open_source

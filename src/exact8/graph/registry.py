@@ -20,7 +20,7 @@ import numpy as np
 
 from .model import Graph, Node, quoted
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _NOT_ATTRIBUTES = ("opset", "outputs")
 _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
@@ -112,10 +112,10 @@ OPERATORS: dict[str, list[Operator]] = defaultdict(list)
 def operator(
     *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
     when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (),
-) -> Callable[[Function], Function]:  # fmt: skip
+) -> Callable[[Definition], Definition]:  # fmt: skip
     """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
 
-    def register(function: Function) -> Function:
+    def register(function: Definition) -> Definition:
         parameters = inspect.signature(function).parameters.values()
         inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}

@@ -14,7 +14,7 @@ from .base import Dot, Isa
 from .detection import usable_features
 from .neon import Neon, NeonDot, NeonI8mm
 from .portable import Portable
-from .proof import find_fault
+from .selftest import find_fault
 from .vnni import Avx512Vnni, AvxVnni
 
 __all__ = [

@@ -1,7 +1,7 @@
 """x86-64 with AVX2.
 
 Its only byte multiply, `vpmaddubsw`, adds neighbouring products in saturating int16. The long chains of
-`kernels.chains` use it on activations that are proved safe. For other activations, `Int16Sums` uses it on
+`kernels.matmul.chains` use it on activations that are proved safe. For other activations, `Int16Sums` uses it on
 weights that are proved safe, and `SignTransfer` makes any weights safe at the price of an XOR.
 Costs are in units of the plain two-instruction product, from inner loops timed on Zen 3.
 """

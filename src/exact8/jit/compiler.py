@@ -7,8 +7,9 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import llvmlite
@@ -18,7 +19,8 @@ from . import cache
 from .kernel import Kernel, Target
 from .objects import undefined_symbols
 
-_GENERATOR_PACKAGES = ("jit", "isa", "runtime", "kernels")
+_GENERATORS = ("jit", "isa", "runtime", "kernels")
+"""Every kernel is defined in these packages."""
 _WINDOWS_STACK_PROBE = "__chkstk"  # Called by functions with a large frame, and found in the process.
 
 _addresses: dict[Kernel, int] = {}
@@ -140,8 +142,15 @@ def _host_triple() -> str:
 def _generator_digest() -> str:
     """Changes with anything besides a kernel's own fields that could change its code."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info} {_host_triple()}".encode())
-    for package in _GENERATOR_PACKAGES:
-        for source in sorted((resources.files("exact8") / package).iterdir(), key=lambda file: file.name):
-            if source.name.endswith((".py", ".pyc")):
-                digest.update(source.read_bytes())
+    for name in _GENERATORS:
+        for source in _sources(resources.files("exact8") / name):
+            digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _sources(path: Traversable) -> Iterator[Traversable]:
+    if path.is_dir() and path.name != "__pycache__":
+        for child in sorted(path.iterdir(), key=lambda child: child.name):
+            yield from _sources(child)
+    elif path.name.endswith((".py", ".pyc")):
+        yield path

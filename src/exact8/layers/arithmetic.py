@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from exact8.kernels import stages
-from exact8.kernels.formula import Term
+from exact8.kernels.formula import stages
+from exact8.kernels.formula.terms import Term
 from exact8.numerics import Codes, Quantization
 
 from . import checks
@@ -40,7 +40,7 @@ class _Binary(OutputOptions, ABC):
         return [a, b], result, self._formula(load(0, a), a_codes, load(1, b), b_codes, output)
 
     @abstractmethod
-    def _formula(self, a: Term, a_codes: Codes, b: Term, b_codes: Codes, output: stages.Output) -> Term: ...
+    def _formula(self, a: Term, a_codes: Codes, b: Term, b_codes: Codes, output: stages.ResultFormat) -> Term: ...
 
 
 class Multiply(_Binary):
@@ -49,7 +49,7 @@ class Multiply(_Binary):
     Without `out_quant`, an int32 result counts in steps of the two scales' product.
     """
 
-    def _formula(self, a: Term, a_codes: Codes, b: Term, b_codes: Codes, output: stages.Output) -> Term:
+    def _formula(self, a: Term, a_codes: Codes, b: Term, b_codes: Codes, output: stages.ResultFormat) -> Term:
         scale = a_codes.scale * b_codes.scale
         check_headroom(output, scale, 0)
         products = stages.centred(a, a_codes.zero_point) * stages.centred(b, b_codes.zero_point)
@@ -62,7 +62,7 @@ class Add(_Binary):
     Without `out_quant`, an int32 result counts in steps of the operands' scale, which must be the same.
     """
 
-    def _formula(self, a: Term, a_codes: Codes, b: Term, b_codes: Codes, output: stages.Output) -> Term:
+    def _formula(self, a: Term, a_codes: Codes, b: Term, b_codes: Codes, output: stages.ResultFormat) -> Term:
         first = stages.centred(a, a_codes.zero_point)
         if output.dtype == INT32 and output.codes is None:
             if np.any(a_codes.scale != b_codes.scale):

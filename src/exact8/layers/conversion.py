@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exact8.jit import F32, F64
-from exact8.kernels import stages
+from exact8.kernels.formula import stages
 from exact8.numerics import Quantization, Rounding
 
 from . import checks
@@ -49,7 +49,7 @@ class Quantize(_Unary):
         x = checks.tensor("x", x, (FLOAT16, FLOAT32))
         result = TensorInfo(x.shape, checks.as_dtype("out_dtype", self.out_dtype, (*BYTES, INT32)))
         codes = checks.quantization("out_quant", self.out_quant, result, -1, any_axis=True)
-        output = stages.Output(result.dtype, codes, rounding=check_rounding(self.rounding))
+        output = stages.ResultFormat(result.dtype, codes, rounding=check_rounding(self.rounding))
         real = load(0, x).to(F32)
         if result.dtype == INT32:
             return [x], result, stages.finish_int32(real.to(F64) / codes.scale, codes.scale, output)
@@ -69,7 +69,7 @@ class Dequantize(_Unary):
         result = TensorInfo(x.shape, checks.as_dtype("out_dtype", self.out_dtype, (FLOAT32, FLOAT16)))
         codes = checks.quantization("x_quant", self.x_quant, x, -1, any_axis=True)
         steps = stages.centred(load(0, x), codes.zero_point)
-        return [x], result, stages.to_output(steps, codes.scale, stages.Output(result.dtype))
+        return [x], result, stages.to_output(steps, codes.scale, stages.ResultFormat(result.dtype))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

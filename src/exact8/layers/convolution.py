@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from exact8.isa import Isa, current_isa
-from exact8.kernels import stages
-from exact8.kernels.convolution import ConvolutionWeights, pack_convolution
-from exact8.kernels.elementwise import output_stage
-from exact8.kernels.formula import Term
-from exact8.kernels.window import MAX_GEOMETRY, Pair, Window
+from exact8.kernels.conv.convolution import ConvolutionWeights, pack_convolution
+from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Window
+from exact8.kernels.formula import stages
+from exact8.kernels.formula.elementwise import output_stage
+from exact8.kernels.formula.terms import Term
 from exact8.numerics import Array, Codes, Quantization
 from exact8.runtime import Ref, Step
 
@@ -40,7 +40,7 @@ class _Problem:
     summand: stages.Summand | None
     bound: int
     """On the magnitude of the sums, before the bias."""
-    output: stages.Output
+    output: stages.ResultFormat
     result: TensorInfo
 
 
@@ -121,7 +121,7 @@ class Conv2D(OutputOptions):
             checks.fits_float32("summand_quant.scale over out_quant.scale", added.codes.scale / output.unit)
         if added and added.requantize_first:
             first = added.requantize_first
-            check_headroom(stages.Output(first.dtype, first), scale, bound, bias_values)
+            check_headroom(stages.ResultFormat(first.dtype, first), scale, bound, bias_values)
             checks.fits_float32("presum_quant.scale over out_quant.scale", first.scale / output.unit)
         return _Problem(x, window, groups, x_codes, weight_codes, bias_values, added, bound, output, result)
 

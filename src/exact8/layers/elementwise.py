@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from exact8.isa import current_isa
-from exact8.kernels.elementwise import elementwise_step
-from exact8.kernels.formula import Term
+from exact8.kernels.formula.elementwise import elementwise_step
+from exact8.kernels.formula.terms import Term
 from exact8.runtime import Step
 
 from .checks import TensorInfo, TensorLike

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from exact8.isa import Isa, current_isa
-from exact8.kernels import stages
-from exact8.kernels.elementwise import output_stage
-from exact8.kernels.gemm import gemm_step
-from exact8.kernels.operands import Activations, batch_planes
-from exact8.kernels.packing import PackedWeights, pack_weights
-from exact8.kernels.product import Product
+from exact8.kernels.formula import stages
+from exact8.kernels.formula.elementwise import output_stage
+from exact8.kernels.matmul.gemm import gemm_step
+from exact8.kernels.matmul.operands import Activations, batch_planes
+from exact8.kernels.matmul.packing import PackedWeights, pack_weights
+from exact8.kernels.matmul.product import Product
 from exact8.kernels.view import View
 from exact8.numerics import MAX_RANK, Array, Codes, Quantization, Shape, row_count
 from exact8.runtime import Step, argument
@@ -37,7 +37,7 @@ class _Problem:
     bias: Array | None
     bound: int
     """On the magnitude of the sums, before the bias."""
-    output: stages.Output
+    output: stages.ResultFormat
     result: TensorInfo
 
 

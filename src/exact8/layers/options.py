@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exact8.kernels.stages import Output
+from exact8.kernels.formula.stages import ResultFormat
 from exact8.numerics import INT32_MAX, Array, DType, Quantization, Rounding, Shape
 
 from . import checks
@@ -28,7 +28,7 @@ class OutputOptions:
     """Bounds in real units, such as (0, 6)."""
     rounding: Rounding = "half_even"
 
-    def _check_output(self, shape: Shape) -> tuple[TensorInfo, Output]:
+    def _check_output(self, shape: Shape) -> tuple[TensorInfo, ResultFormat]:
         low, high = (-math.inf, math.inf) if self.clamp is None else checks.interval("clamp", self.clamp)
         if checks.flag("relu", self.relu):
             low, high = max(low, 0.0), max(high, 0.0)
@@ -46,7 +46,7 @@ class OutputOptions:
             if self.out_quant is None
             else checks.quantization("out_quant", self.out_quant, info, -1, any_axis=True)
         )
-        return info, Output(dtype, codes, low, high, check_rounding(self.rounding))
+        return info, ResultFormat(dtype, codes, low, high, check_rounding(self.rounding))
 
 
 def check_rounding(rounding: object) -> Rounding:
@@ -68,7 +68,7 @@ def check_bias(
     return np.array(bias, info.dtype)
 
 
-def check_headroom(output: Output, scale: Array, bound: Array | int, bias: Array | None = None) -> None:
+def check_headroom(output: ResultFormat, scale: Array, bound: Array | int, bias: Array | None = None) -> None:
     """Refuse numbers that the output stage cannot hold. The sums reach `bound` steps of `scale`."""
     is_real = bias is not None and bias.dtype.kind == "f"
     if output.dtype == INT32 and output.codes is None:

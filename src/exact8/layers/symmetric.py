@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from exact8.isa import Isa, current_isa
 from exact8.jit import F32
-from exact8.kernels import stages
-from exact8.kernels.elementwise import output_stage
-from exact8.kernels.formula import Term
-from exact8.kernels.gemm import gemm_step
-from exact8.kernels.operands import Activations, batch_planes
-from exact8.kernels.packing import PackedWeights, pack_weights
-from exact8.kernels.product import Product
-from exact8.kernels.symmetric import quantize_rows_step
+from exact8.kernels.formula import stages
+from exact8.kernels.formula.elementwise import output_stage
+from exact8.kernels.formula.terms import Term
+from exact8.kernels.matmul.gemm import gemm_step
+from exact8.kernels.matmul.operands import Activations, batch_planes
+from exact8.kernels.matmul.packing import PackedWeights, pack_weights
+from exact8.kernels.matmul.product import Product
+from exact8.kernels.rows.symmetric import quantize_rows_step
 from exact8.kernels.view import View
 from exact8.numerics import Array, Codes, Quantization, row_count
 from exact8.runtime import Step, argument, temporary
@@ -65,7 +65,7 @@ class _Problem:
     x: TensorInfo
     weights: Codes
     bias: Array | None
-    output: stages.Output
+    output: stages.ResultFormat
     result: TensorInfo
 
 
@@ -112,7 +112,7 @@ class HybridFullyConnected:
             raise ValueError(f"weight_scale has shape {scale.shape}, but must be one number or {channels}")
         codes = checks.quantization("weight_scale", Quantization(scale), TensorInfo((channels,), INT8), -1)
         checks.sum_bound("x and weights", depth, codes, codes)
-        output = stages.Output(x.dtype, low=0.0 if checks.flag("relu", self.relu) else -math.inf)
+        output = stages.ResultFormat(x.dtype, low=0.0 if checks.flag("relu", self.relu) else -math.inf)
         result = checks.within_limit("the result", TensorInfo((*x.shape[:-1], channels), x.dtype))
         return _Problem(x, codes, check_bias(bias, channels, [x.dtype]), output, result)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from exact8.graph.model import ModelError, Port, quoted
-from exact8.graph.windows import slides_of
+from exact8.graph.tracing.windows import slides_of
 from exact8.numerics import Array
 
 from .data.samples import Feed

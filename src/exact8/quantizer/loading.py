@@ -8,8 +8,8 @@ from pathlib import Path
 
 from onnx import version_converter
 
-from exact8.graph.engine import Engine
 from exact8.graph.model import Graph, ModelError, quoted
+from exact8.graph.running.engine import Engine
 from exact8.onnx.reader import Model, read_graph, read_model
 from exact8.onnx.source import ModelLike, open_source
 from exact8.runtime import resolve_threads

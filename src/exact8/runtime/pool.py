@@ -14,7 +14,7 @@ from exact8 import jit
 
 from .cpu import usable_cpus
 from .records import aligned_empty
-from .scheduler import MAX_THREADS, STATE_WORDS, Work
+from .scheduler import MAX_THREADS, STATE_WORDS, WorkerLoop
 
 # Long enough to bridge the Python between two calls, since waking a sleeper costs as much as a small layer.
 _SPIN_SECONDS = 1e-3
@@ -80,7 +80,7 @@ class Pool:
                 self._alarms.append(alarm)
 
     def _work(self, thread: int, patience: int, alarm: threading.Event) -> None:
-        work = jit.function(Work(jit.host_architecture()))
+        work = jit.function(WorkerLoop(jit.host_architecture()))
         while alarm.wait():
             # Cleared first, or a worker that waits for the GIL on its way to sleep would miss a whole run.
             alarm.clear()
@@ -95,7 +95,7 @@ def _new_state() -> np.ndarray:
 
 def _spins_in(seconds: float) -> int:
     """A spin takes from 10 to 150 cycles depending on the CPU, and native code has no portable clock."""
-    work, idle_state = jit.function(Work(jit.host_architecture())), _new_state()
+    work, idle_state = jit.function(WorkerLoop(jit.host_architecture())), _new_state()
     timings = []
     for _ in range(3):
         start = time.perf_counter()

@@ -105,7 +105,7 @@ class RunProgram(_SchedulerKernel):
 
 
 @dataclass(frozen=True)
-class Work(_SchedulerKernel):
+class WorkerLoop(_SchedulerKernel):
     """A worker's loop. It returns after `patience` spins in a row with no step that it may join."""
 
     def emit(self, pool: Pointer, thread: Value, patience: Value) -> None:

@@ -6,9 +6,9 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from exact8.graph.engine import Engine, StepReport
 from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.graph.ports import NodeArg, described
+from exact8.graph.running.engine import Engine, StepReport
 from exact8.numerics import Array
 from exact8.runtime import resolve_threads
 

@@ -15,7 +15,7 @@ from .arrays import input_array
 from .schema import Schema, schema_of
 
 if TYPE_CHECKING:
-    from exact8.graph.engine import Engine
+    from exact8.graph.running.engine import Engine
 
 Result = TypeVar("Result")
 
@@ -41,8 +41,8 @@ def _engine(
     schema: Schema, attributes: tuple[tuple[str, Hashable], ...], dtypes: tuple[DType, ...], threads: int, _isa: str
 ) -> Engine:
     # Imported on first use, so that `import exact8` stays light.
-    from exact8.graph.engine import Engine
     from exact8.graph.model import Graph, Node, Port
+    from exact8.graph.running.engine import Engine
 
     importlib.import_module(".operators", __package__)
     inputs = [Port(str(at), dtype, None) for at, dtype in enumerate(dtypes)]

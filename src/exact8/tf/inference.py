@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from exact8.graph.evaluation import INPUT_ERRORS, Call, blame
+from exact8.graph.calls import INPUT_ERRORS, Call, blame
 from exact8.graph.model import Node
-from exact8.graph.tensor import FLOAT32, Tensor
-from exact8.graph.trace import Shared, Trace
+from exact8.graph.tracing.tensor import FLOAT32, Tensor
+from exact8.graph.tracing.trace import Shared, Trace
 from exact8.isa import current_isa
 from exact8.numerics import Array, DType
 from exact8.runtime import default_floats

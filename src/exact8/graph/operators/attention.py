@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 
-from .. import movement, reductions
-from ..matmul import matmul
 from ..registry import operator
-from ..tensor import BOOL, FLOAT32, INT64, Tensor, apply, broadcast_shapes, require
+from ..tracing import movement, reductions
+from ..tracing.matmul import matmul
+from ..tracing.tensor import BOOL, FLOAT32, INT64, Tensor, apply, broadcast_shapes, require
 from .elementwise import function
 from .indexing import counting
 from .padding import surrounded

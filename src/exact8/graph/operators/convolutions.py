@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import movement, products
-from ..convolution import convolution
 from ..model import Node
-from ..quantized import Dequantized
 from ..registry import operator
-from ..tensor import FLOAT32, INT64, Tensor, require
-from ..trace import Trace, check_size
-from ..windows import Slide, slides_of, window_of
+from ..tracing import movement, products
+from ..tracing.convolution import convolution
+from ..tracing.quantized import Dequantized
+from ..tracing.tensor import FLOAT32, INT64, Tensor, require
+from ..tracing.trace import Trace, check_size
+from ..tracing.windows import Slide, slides_of, window_of
 from .padding import surrounded
 
 

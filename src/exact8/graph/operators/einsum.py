@@ -7,14 +7,14 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 
-from .. import movement
-from ..matmul import matmul
 from ..model import quoted
-from ..reductions import reduce
 from ..registry import operator
-from ..tensor import FLOAT32, Tensor, broadcast_shapes
+from ..tracing import movement
+from ..tracing.matmul import matmul
+from ..tracing.reductions import reduce
+from ..tracing.tensor import FLOAT32, Tensor, broadcast_shapes
 from .indexing import counting
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")

@@ -9,10 +9,10 @@ import numpy as np
 
 from exact8.numerics import Array
 
-from .. import quantized
 from ..model import quoted
 from ..registry import operator
-from ..tensor import BOOL, FLOAT32, Tensor, apply, require
+from ..tracing import quantized
+from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, require
 from .dtypes import dtype_of
 from .shape import scalar
 

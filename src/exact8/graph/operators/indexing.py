@@ -8,12 +8,12 @@ import numpy as np
 
 from exact8.numerics import Array, Shape
 
-from .. import movement
 from ..model import quoted
-from ..quantized import on_codes
 from ..registry import operator
-from ..tensor import BOOL, INT64, Tensor, apply, normalize_axis
-from ..trace import check_size, inverse
+from ..tracing import movement
+from ..tracing.quantized import on_codes
+from ..tracing.tensor import BOOL, INT64, Tensor, apply, normalize_axis
+from ..tracing.trace import check_size, inverse
 from .shape import integers, scalar
 
 

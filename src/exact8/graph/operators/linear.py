@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from exact8.numerics import Shape
 
-from .. import quantized
-from ..convolution import convolution
-from ..matmul import matmul
 from ..registry import operator
-from ..tensor import Tensor, broadcast_shapes
-from ..windows import slides_of, window_of
+from ..tracing import quantized
+from ..tracing.convolution import convolution
+from ..tracing.matmul import matmul
+from ..tracing.tensor import Tensor, broadcast_shapes
+from ..tracing.windows import slides_of, window_of
 
 
 @operator("MatMul")

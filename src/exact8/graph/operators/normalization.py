@@ -6,11 +6,11 @@ import functools
 import math
 from collections.abc import Sequence
 
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 
-from .. import reductions
 from ..registry import operator
-from ..tensor import BOOL, FLOAT32, Tensor, apply, broadcast_shapes, normalize_axis, require
+from ..tracing import reductions
+from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, broadcast_shapes, normalize_axis, require
 from .padding import surrounded
 
 

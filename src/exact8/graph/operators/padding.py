@@ -8,12 +8,12 @@ import numpy as np
 
 from exact8.numerics import Array, Shape
 
-from .. import movement
 from ..model import quoted
-from ..quantized import Dequantized
 from ..registry import operator
-from ..tensor import INT64, Tensor
-from ..trace import check_size
+from ..tracing import movement
+from ..tracing.quantized import Dequantized
+from ..tracing.tensor import INT64, Tensor
+from ..tracing.trace import check_size
 from .shape import distinct_axes, integers
 
 

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from exact8.jit import Type
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import INT32_MAX, Array, Shape
 
-from .. import reductions
-from ..quantized import Affine, Dequantized, Scaled
 from ..registry import operator
-from ..tensor import FLOAT32, INT32, INT64, Tensor, require
-from ..trace import check_size
-from ..windows import Slide, pool, slides_of
+from ..tracing import reductions
+from ..tracing.quantized import Affine, Dequantized, Scaled
+from ..tracing.tensor import FLOAT32, INT32, INT64, Tensor, require
+from ..tracing.trace import check_size
+from ..tracing.windows import Slide, pool, slides_of
 
 
 def largest(x: Tensor, take: Callable[[Tensor, Reduction], Tensor]) -> Tensor:

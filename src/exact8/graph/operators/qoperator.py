@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from .. import movement, quantized
-from ..matmul import integer_matmul, matmul
-from ..products import Codes, scale_sums
-from ..quantized import Dequantized
 from ..registry import operator
-from ..tensor import FLOAT32, INT8, INT32, UINT8, Tensor, broadcast_shapes, normalize_axis, require
-from ..windows import channels_first
+from ..tracing import movement, quantized
+from ..tracing.matmul import integer_matmul, matmul
+from ..tracing.products import IntegerOperand, scale_sums
+from ..tracing.quantized import Dequantized
+from ..tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, broadcast_shapes, normalize_axis, require
+from ..tracing.windows import channels_first
 from . import elementwise, linear, normalization, pooling
 from .quantization import dequantize, dynamic_quantize, per_column, per_row, zero_point_or_default
 
@@ -83,8 +83,8 @@ def matmul_to_float(
 ) -> Tensor:  # fmt: skip
     """The scales broadcast against the result, because ONNX Runtime's optimiser writes them in either order."""
     require(FLOAT32, a_scale, b_scale, *([bias] if bias else []))
-    left = Codes(a, per_row(zero_point_or_default(a_zero_point, a.dtype)))
-    right = Codes(b, per_column(zero_point_or_default(b_zero_point, b.dtype)))
+    left = IntegerOperand(a, per_row(zero_point_or_default(a_zero_point, a.dtype)))
+    right = IntegerOperand(b, per_column(zero_point_or_default(b_zero_point, b.dtype)))
     sums = integer_matmul(left, right)
     scales = per_column(a_scale), per_column(b_scale)
     if broadcast_shapes([sums.shape, *(x.shape for x in (*scales, bias) if x)]) != sums.shape:

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from exact8.kernels.dynamic import RANGES_BYTES, dynamic_quantize_steps
-from exact8.kernels.symmetric import DivideRows, quantize_rows_step
+from exact8.kernels.rows.dynamic import RANGES_BYTES, dynamic_quantize_steps
+from exact8.kernels.rows.symmetric import DivideRows, quantize_rows_step
 from exact8.numerics import DType, Shape, ceil_div
 
-from .. import movement, quantized
-from ..convolution import integer_convolution
-from ..matmul import integer_matmul
-from ..products import Codes
-from ..quantized import Dequantized
 from ..registry import operator
-from ..tensor import FLOAT32, UINT8, Tensor, normalize_axis, require
-from ..trace import Label, Trace
-from ..windows import slides_of, window_of
+from ..tracing import movement, quantized
+from ..tracing.convolution import integer_convolution
+from ..tracing.matmul import integer_matmul
+from ..tracing.products import IntegerOperand
+from ..tracing.quantized import Dequantized
+from ..tracing.tensor import FLOAT32, UINT8, Tensor, normalize_axis, require
+from ..tracing.trace import Label, Trace
+from ..tracing.windows import slides_of, window_of
 from .dtypes import dtype_of
 
 
@@ -107,8 +107,8 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     return integer_matmul(
-        Codes(a, per_row(zero_point_or_default(a_zero_point, a.dtype))),
-        Codes(b, per_column(zero_point_or_default(b_zero_point, b.dtype))),
+        IntegerOperand(a, per_row(zero_point_or_default(a_zero_point, a.dtype))),
+        IntegerOperand(b, per_column(zero_point_or_default(b_zero_point, b.dtype))),
     )
 
 
@@ -119,6 +119,6 @@ def conv_integer(
     pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
     window = window_of(slides_of(x.shape, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad))
-    inputs = Codes(x, laid_along(zero_point_or_default(x_zero_point, x.dtype), x.shape, 1))
-    weights = Codes(w, laid_along(zero_point_or_default(w_zero_point, w.dtype), w.shape, 0))
+    inputs = IntegerOperand(x, laid_along(zero_point_or_default(x_zero_point, x.dtype), x.shape, 1))
+    weights = IntegerOperand(w, laid_along(zero_point_or_default(w_zero_point, w.dtype), w.shape, 0))
     return integer_convolution(inputs, weights, window, group)

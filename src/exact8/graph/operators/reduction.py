@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import Array
 
-from ..reductions import reduce
 from ..registry import operator
-from ..tensor import BOOL, FLOAT32, UINT8, Tensor, apply
+from ..tracing.reductions import reduce
+from ..tracing.tensor import BOOL, FLOAT32, UINT8, Tensor, apply
 from .elementwise import function
 from .pooling import mean_over
 from .shape import distinct_axes

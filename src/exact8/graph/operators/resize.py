@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import Array
 
 from ..model import quoted
-from ..movement import gather
-from ..reductions import reduce
 from ..registry import operator
-from ..tensor import FLOAT32, INT64, Tensor, apply
-from ..trace import check_size
+from ..tracing.movement import gather
+from ..tracing.reductions import reduce
+from ..tracing.tensor import FLOAT32, INT64, Tensor, apply
+from ..tracing.trace import check_size
 from .shape import distinct_axes, integers
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {

@@ -14,8 +14,8 @@ from exact8.numerics import Array
 
 from ..model import quoted
 from ..registry import operator
-from ..tensor import INT64
-from ..trace import check_size
+from ..tracing.tensor import INT64
+from ..tracing.trace import check_size
 from .resize import cubic_weights
 
 Taps: TypeAlias = list[tuple[Array, Array]]

@@ -11,8 +11,8 @@ from exact8.numerics import Array
 
 from ..model import quoted
 from ..registry import operator
-from ..tensor import INT64, normalize_axis
-from ..trace import check_size
+from ..tracing.tensor import INT64, normalize_axis
+from ..tracing.trace import check_size
 from .indexing import check_element_indices
 
 _REDUCTIONS: dict[str, np.ufunc] = {

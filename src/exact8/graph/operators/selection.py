@@ -10,8 +10,8 @@ import numpy as np
 from exact8.numerics import Array
 
 from ..registry import operator
-from ..tensor import BOOL, INT64, normalize_axis
-from ..trace import check_size
+from ..tracing.tensor import BOOL, INT64, normalize_axis
+from ..tracing.trace import check_size
 from .shape import scalar
 
 _SORTED_WHOLE = 256

@@ -10,10 +10,10 @@ import numpy as np
 
 from exact8.numerics import MAX_RANK, Array
 
-from .. import movement
 from ..registry import operator
-from ..tensor import INT64, Tensor, broadcast_shapes, normalize_axis
-from ..trace import check_size
+from ..tracing import movement
+from ..tracing.tensor import INT64, Tensor, broadcast_shapes, normalize_axis
+from ..tracing.trace import check_size
 
 
 def integers(name: str, values: Array) -> list[int]:

@@ -7,8 +7,8 @@ import numpy as np
 from exact8.numerics import Array
 
 from ..registry import operator
-from ..tensor import FLOAT32, INT64
-from ..trace import check_size
+from ..tracing.tensor import FLOAT32, INT64
+from ..tracing.trace import check_size
 from .shape import scalar
 
 _BLOCK = 128

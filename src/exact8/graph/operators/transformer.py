@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from exact8.kernels.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduction
 
-from .. import movement, quantized, reductions
-from ..matmul import matmul
 from ..registry import operator
-from ..tensor import BOOL, FLOAT32, INT32, Tensor, apply, broadcast_shapes, require
+from ..tracing import movement, quantized, reductions
+from ..tracing.matmul import matmul
+from ..tracing.tensor import BOOL, FLOAT32, INT32, Tensor, apply, broadcast_shapes, require
 from .elementwise import compare, gelu, swish, where
 from .normalization import layer_normalization, rms_normalization
 from .qoperator import matmul_to_float

@@ -12,8 +12,8 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from exact8.graph.engine import Engine
 from exact8.graph.model import Graph, quoted
+from exact8.graph.running.engine import Engine
 from exact8.isa import current_isa
 from exact8.numerics import Array
 from exact8.onnx.feeds import checked_feeds, feedable, listed

@@ -11,7 +11,7 @@ import numpy as np
 from exact8.graph.operators import elementwise
 from exact8.graph.operators.shape import scalar
 from exact8.graph.registry import OPERATORS, operator
-from exact8.graph.tensor import Tensor, apply
+from exact8.graph.tracing.tensor import Tensor, apply
 from exact8.numerics import Array
 
 from .tensors import dtype_named

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from exact8.graph.engine import check_support
 from exact8.graph.model import Graph, ModelError, Node, Port, quoted
 from exact8.graph.order import sorted_nodes
 from exact8.graph.registry import OPERATORS
+from exact8.graph.running.engine import check_support
 from exact8.numerics import Array
 
 from .. import operators  # noqa: F401  Registers the quantized operators.

@@ -10,7 +10,7 @@ from exact8.graph.operators import indexing, padding
 from exact8.graph.operators import shape as standard
 from exact8.graph.operators.shape import integers, scalar
 from exact8.graph.registry import operator
-from exact8.graph.tensor import Tensor, normalize_axis
+from exact8.graph.tracing.tensor import Tensor, normalize_axis
 from exact8.numerics import Array
 
 from .tensors import dtype_named

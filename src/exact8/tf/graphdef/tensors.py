@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from exact8.graph.model import ModelError, quoted
-from exact8.graph.trace import check_size
+from exact8.graph.tracing.trace import check_size
 from exact8.numerics import Array, DType, Shape
 
 from .schema import Message, sizes_of, type_name

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from exact8.graph.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
+from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits
 

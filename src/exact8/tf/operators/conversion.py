@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from exact8.graph.reductions import reduce
-from exact8.graph.tensor import FLOAT32, INT8, INT32, INT64, UINT8, Tensor, apply
-from exact8.kernels.reduction import Reduction
+from exact8.graph.tracing.reductions import reduce
+from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, INT64, UINT8, Tensor, apply
+from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from exact8.graph.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
+from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.layers import checks
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits

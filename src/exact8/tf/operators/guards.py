@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from exact8.graph.tensor import BOOL, INT64, UINT8, Tensor, apply
-from exact8.graph.trace import Label, Trace
-from exact8.kernels.gather import gather_step
+from exact8.graph.tracing.tensor import BOOL, INT64, UINT8, Tensor, apply
+from exact8.graph.tracing.trace import Label, Trace
+from exact8.kernels.moves.gather import gather_step
 from exact8.numerics import FLOAT32_MAX, DType
 from exact8.runtime import Ref
 

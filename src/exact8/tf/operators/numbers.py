@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from exact8.graph.tensor import BOOL, FLOAT32, INT32, Operand, Tensor, apply
-from exact8.kernels.formula import ROUNDER_BITS
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, Tensor, TensorOrValue, apply
+from exact8.kernels.formula.terms import ROUNDER_BITS
 from exact8.numerics import DType, limits
 
 
-def less(a: Operand, b: Operand) -> Tensor:
+def less(a: TensorOrValue, b: TensorOrValue) -> Tensor:
     return apply("less", a, b, dtype=BOOL)
 
 
-def at_most(a: Operand, b: Operand) -> Tensor:
+def at_most(a: TensorOrValue, b: TensorOrValue) -> Tensor:
     return apply("less_equal", a, b, dtype=BOOL)
 
 
-def equal(a: Operand, b: Operand) -> Tensor:
+def equal(a: TensorOrValue, b: TensorOrValue) -> Tensor:
     return apply("equal", a, b, dtype=BOOL)
 
 
@@ -25,7 +25,7 @@ def both(a: Tensor, b: Tensor) -> Tensor:
     return apply("logical_and", a, b)
 
 
-def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+def where(condition: Tensor, a: TensorOrValue, b: TensorOrValue) -> Tensor:
     """One of `a` and `b` is a tensor."""
     return apply("where", condition, a, b, mixed=True)
 
@@ -34,15 +34,15 @@ def absolute(x: Tensor) -> Tensor:
     return apply("absolute", x)
 
 
-def larger(a: Tensor, b: Operand) -> Tensor:
+def larger(a: Tensor, b: TensorOrValue) -> Tensor:
     return where(less(a, b), b, a) if _are_known(a, b) else apply("at_least", a, b)
 
 
-def smaller(a: Tensor, b: Operand) -> Tensor:
+def smaller(a: Tensor, b: TensorOrValue) -> Tensor:
     return where(less(b, a), b, a) if _are_known(a, b) else apply("at_most", a, b)
 
 
-def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
+def clamp(x: Tensor, low: TensorOrValue, high: TensorOrValue) -> Tensor:
     """NaN stays NaN."""
     return smaller(larger(x, low), high)
 
@@ -81,5 +81,5 @@ def once(x: Tensor) -> Tensor:
     return x
 
 
-def _are_known(*operands: Operand) -> bool:
+def _are_known(*operands: TensorOrValue) -> bool:
     return all(x.value is not None for x in operands if isinstance(x, Tensor))

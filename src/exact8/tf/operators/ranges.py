@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from exact8.graph.tensor import FLOAT32, Tensor, apply
+from exact8.graph.tracing.tensor import FLOAT32, Tensor, apply
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import FLOAT32_TINIEST, DType, limits
 

@@ -10,7 +10,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from exact8 import tf
-from exact8.graph.registry import Function, operator
+from exact8.graph.registry import Definition, operator
 
 from ..arrays import BY_VALUE
 from ..dtypes import as_dtype
@@ -21,8 +21,8 @@ from .guards import expect_type
 _HINTS = ("is_weight_const", "is_filter_const", "is_bias_const")
 
 
-def defines(*names: str) -> Callable[[Function], Function]:
-    def register(definition: Function) -> Function:
+def defines(*names: str) -> Callable[[Definition], Definition]:
+    def register(definition: Definition) -> Definition:
         for name in names:
             operator(f"tf.{name}")(_adapted(schema_of(getattr(tf, name)), definition))
         return definition

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from exact8.graph import products
-from exact8.graph.convolution import integer_convolution
-from exact8.graph.matmul import integer_matmul
-from exact8.graph.products import Codes
-from exact8.graph.reductions import reduce
-from exact8.graph.tensor import INT32, INT64, Tensor
-from exact8.graph.trace import Trace, check_size
-from exact8.graph.windows import Slide, slides_of, window_of
-from exact8.kernels.reduction import Reduction
-from exact8.kernels.window import MAX_GEOMETRY
+from exact8.graph.tracing import products
+from exact8.graph.tracing.convolution import integer_convolution
+from exact8.graph.tracing.matmul import integer_matmul
+from exact8.graph.tracing.products import IntegerOperand
+from exact8.graph.tracing.reductions import reduce
+from exact8.graph.tracing.tensor import INT32, INT64, Tensor
+from exact8.graph.tracing.trace import Trace, check_size
+from exact8.graph.tracing.windows import Slide, slides_of, window_of
+from exact8.kernels.conv.window import MAX_GEOMETRY
+from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
 from exact8.numerics import INT32_MAX, Array, Shape
 
@@ -66,7 +66,7 @@ class Contraction:
     def sums(self, x_zero: Tensor | None = None, weight_zero: Tensor | None = None) -> Tensor:
         """Of the products of codes less their zero points, which are codes too. Padding adds nothing."""
         x, weights = (
-            Codes(codes, Tensor.constant(0, codes.dtype) if zero is None else zero)
+            IntegerOperand(codes, Tensor.constant(0, codes.dtype) if zero is None else zero)
             for codes, zero in ((self.x, x_zero), (self.weights, weight_zero))
         )
         if self.depth > (most := INT32_MAX // (x.reach * weights.reach)):

@@ -1,0 +1,103 @@
+"""Rewrites that hold for every input shape. They are done once, so that each plan has less to trace."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from exact8.numerics import Array
+
+from ..calls import Call
+from ..model import Graph, Node, fingerprint, names_read
+from ..tracing.trace import Shared
+from .patterns import fuse_patterns
+
+_SMALL_CONSTANT_BYTES = 256
+# These make use of knowing that a constant is dequantized, and these pass that knowledge on.
+_TAKE_CODES = frozenset({"Conv", "ConvTranspose", "MatMul", "com.microsoft.FusedMatMul", "Gemm", "Add", "Mul"})
+_KEEP_CODES = frozenset({"Identity", "Transpose"})
+_KEEP_CODES_PER_TENSOR = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+PASS_CODES_ON = _KEEP_CODES | _KEEP_CODES_PER_TENSOR
+MAX_HOPS = 4
+
+
+def simplify(graph: Graph, shared: Shared) -> Graph:
+    """A new graph with the same inputs and outputs."""
+    graph = _without_dead_nodes(graph)
+    graph = _merge_duplicates(_fold_constants(graph, shared))
+    return _without_dead_nodes(fuse_patterns(graph))
+
+
+def _without_dead_nodes(graph: Graph) -> Graph:
+    needed, nodes = {port.name for port in graph.outputs}, []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(names_read(node))
+            nodes.append(node)
+    constants = {name: value for name, value in graph.constants.items() if name in needed}
+    return replace(graph, nodes=nodes[::-1], constants=constants)
+
+
+def _fold_constants(graph: Graph, shared: Shared) -> Graph:
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for name in names_read(node):
+            readers[name].append(node)
+    unread = {name: len(nodes) for name, nodes in readers.items()}
+    outputs, constants, nodes = {port.name for port in graph.outputs}, dict(graph.constants), []
+    for node in graph.nodes:
+        has_subgraph = any(isinstance(value, Graph) for value in node.attributes.values())
+        if (
+            has_subgraph
+            or any(name not in constants for name in node.inputs if name)
+            or _keeps_codes(node, readers, constants)
+        ):
+            nodes.append(node)
+            continue
+        results = Call(node).evaluate(shared, [constants.get(name) for name in node.inputs])
+        constants.update((name, value) for name, value in zip(node.outputs, results, strict=False) if name)
+        for name in filter(None, node.inputs):
+            unread[name] -= 1
+            if not unread[name] and name not in outputs:
+                del constants[name]
+    return replace(graph, nodes=nodes, constants=constants)
+
+
+def _keeps_codes(node: Node, readers: dict[str, list[Node]], constants: dict[str, Array]) -> bool:
+    if not node.op.endswith("DequantizeLinear") or node.attributes.get("block_size", 0):
+        return False
+    is_per_tensor = all(constants[name].size == 1 for name in node.inputs[1:] if name)
+    keep = PASS_CODES_ON if is_per_tensor else _KEEP_CODES
+    reached = [node]
+    for _ in range(MAX_HOPS):
+        reached = [reader for source in reached for name in source.outputs for reader in readers[name]]
+        if any(reader.op in _TAKE_CODES or (reader.op == "Gather" and is_per_tensor) for reader in reached):
+            return True
+        reached = [reader for reader in reached if reader.op in keep]
+    return False
+
+
+def _merge_duplicates(graph: Graph) -> Graph:
+    """Exporters repeat shape arithmetic in every layer, and quantizers repeat DequantizeLinear for each reader."""
+    kept = {port.name for port in graph.outputs}
+    kept.update(name for node in graph.nodes for name in names_read(node) if name not in node.inputs)
+    first_constant: dict[Hashable, str] = {}
+    renamed = {
+        name: first_constant.setdefault(fingerprint(value), name)
+        for name, value in graph.constants.items()
+        if value.nbytes <= _SMALL_CONSTANT_BYTES
+    }
+    first_node: dict[Hashable, Node] = {}
+    nodes = []
+    for original in graph.nodes:
+        node = replace(original, inputs=[renamed.get(name, name) for name in original.inputs])
+        twin = first_node.setdefault((node.signature(), *node.inputs), node)
+        if node.op == "Identity" and kept.isdisjoint(node.outputs):
+            renamed[node.outputs[0]] = node.inputs[0]
+        elif twin is not node and kept.isdisjoint(node.outputs):
+            renamed.update(zip(node.outputs, twin.outputs, strict=True))
+            twin.absorbed += (node.name,)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)

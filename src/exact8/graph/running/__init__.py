@@ -1,0 +1,1 @@
+"""Cuts a graph into segments, plans them and runs them."""

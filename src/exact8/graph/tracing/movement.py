@@ -1,0 +1,83 @@
+"""Operations that copy elements of traced tensors to new places."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from exact8.kernels.moves.gather import gather_step
+from exact8.numerics import Shape
+
+from .quantized import Dequantized, same_quantization
+from .tensor import INT64, Tensor
+from .trace import Label, Trace, check_size, inverse
+
+
+def assemble(shape: Shape, pieces: Iterable[tuple[Sequence[slice], Tensor]], order: Sequence[int]) -> Tensor:
+    """Write pieces of one dtype, in order, to the slices of a new tensor. A pending one is computed in place."""
+    pieces = list(pieces)
+    out = Trace.current().allocate(pieces[0][1].dtype, shape, order)
+    for index, piece in pieces:
+        if piece.dtype != out.dtype:
+            raise TypeError(f"its inputs must have one type, but are {out.dtype} and {piece.dtype}")
+        piece.store_in(out[index])
+    return Tensor.of(out)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    if any(x.dtype != first.dtype for x in parts):
+        raise TypeError(f"its inputs must have one type, but are {', '.join(str(x.dtype) for x in parts)}")
+    if any((x.rank, x.shape[:axis], x.shape[axis + 1 :]) != (first.rank, before, after) for x in parts):
+        raise ValueError(f"cannot join shapes {', '.join(str(x.shape) for x in parts)} along axis {axis}")
+    shape = (*before, sum([x.shape[axis] for x in parts]), *after)
+    check_size(first.dtype, shape)
+    values = [x.value for x in parts if x.value is not None]
+    if len(values) == len(parts):
+        return Tensor.constant(np.concatenate(values, axis))
+    if isinstance(first, Dequantized) and first.is_per_tensor:
+        alike = [x for x in parts if isinstance(x, Dequantized) and same_quantization(x, first.scale, first.zero_point)]
+        if len(alike) == len(parts):
+            return first.with_codes(concatenate([x.codes for x in alike], axis))
+    pieces, start = [], 0
+    for x in parts:
+        index = [slice(start, start + x.shape[axis]) if at == axis else slice(None) for at in range(x.rank)]
+        pieces.append((index, x))
+        start += x.shape[axis]
+    return assemble(shape, pieces, max(parts, key=lambda x: x.size).natural_order())
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `numpy.take`. Indices that are known only during a run are checked then."""
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, not {indices.dtype}")
+    if isinstance(x, Dequantized) and x.is_per_tensor:
+        return x.with_codes(gather(x.codes, indices, axis))
+    length, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    check_size(x.dtype, shape)
+    if indices.size and not length:
+        raise IndexError("an axis of length 0 has no indices")
+    if indices.value is not None and indices.size:
+        for index in {int(indices.value.min()), int(indices.value.max())}:
+            if not -length <= index < length:
+                raise IndexError(f"an axis of length {length} has no index {index}")
+        if x.value is not None:
+            return Tensor.constant(np.take(x.value, indices.value, axis))
+        if indices.shape == ():
+            return x.along(axis, slice(index % length, index % length + 1)).reshape(shape)
+
+    trace, order = Trace.current(), list(x.plain().natural_order())
+    source, place = x.plain().dense(order), order.index(axis)
+    outer, inner = source.shape[:place], source.shape[place + 1 :]
+    out = trace.allocate(x.dtype, (*outer, *indices.shape, *inner))
+    if out.size:
+        sizes = math.prod(outer), length, math.prod(inner) * x.dtype.itemsize
+        positions, fault = indices.to(INT64).dense().ref, trace.index_fault(length)
+        step = gather_step(trace.isa, source.ref, sizes, positions, indices.size, out.ref, fault, trace.threads)
+        trace.add(step, Label("gather", "float" if x.dtype.kind == "f" else "integer"))
+    # In the result's axes, the gathered one has become as many as the indices have.
+    moved = [range(a, a + indices.rank) if a == axis else [a + (indices.rank - 1) * (a > axis)] for a in order]
+    return Tensor.of(out.transpose(inverse([each for axes in moved for each in axes])))

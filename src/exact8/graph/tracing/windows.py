@@ -1,0 +1,115 @@
+"""Windows over traced images, and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from exact8.jit import Type
+from exact8.kernels.conv.pooling import PoolWindow
+from exact8.kernels.conv.sliding import sliding_step
+from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Window
+from exact8.kernels.formula.terms import accumulator
+from exact8.kernels.rows.reduction import Reduction
+from exact8.kernels.view import View
+from exact8.numerics import Shape
+from exact8.runtime import Ref
+
+from ..model import quoted
+from .tensor import Producer, Tensor
+from .trace import Label, Trace
+
+
+class Slide(NamedTuple):
+    """A window's movement along one axis."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    padding: Pair = (0, 0)
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def out_size(self, size: int) -> int:
+        return (size + sum(self.padding) - self.span) // self.stride + 1
+
+
+def slides_of(
+    x_shape: Shape, taps: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (),
+    pads: Sequence[int] = (), auto_pad: str = "NOTSET",
+) -> list[Slide]:  # fmt: skip
+    """From ONNX's attributes, for an input [N, C, ...]."""
+    rank = len(x_shape) - 2
+    strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0,) * (2 * rank)
+    if rank < 1 or (len(taps), len(strides), len(dilations), len(pads)) != (rank, rank, rank, 2 * rank):
+        raise ValueError(f"its kernel, strides, dilations and pads do not all fit an input of shape {x_shape}")
+    if (
+        min(*taps, *strides, *dilations) < 1
+        or min(pads) < 0
+        or max(math.prod(taps), *strides, *dilations, *pads) > MAX_GEOMETRY
+    ):
+        raise ValueError(f"its kernel, strides and dilations must be from 1, and its pads from 0, to {MAX_GEOMETRY}")
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""):
+        raise ValueError(f"auto_pad is {quoted(auto_pad)}")
+    slides = []
+    for axis, size in enumerate(x_shape[2:]):
+        slide = Slide(taps[axis], strides[axis], dilations[axis])
+        if auto_pad.startswith("SAME"):
+            padding = window_of([slide]).same_padding(1, size)
+            slide = slide._replace(padding=padding if auto_pad == "SAME_UPPER" else padding[::-1])
+        elif auto_pad != "VALID":
+            slide = slide._replace(padding=(pads[axis], pads[rank + axis]))
+        slides.append(slide)
+    return slides
+
+
+def window_of(slides: Sequence[Slide]) -> Window:
+    if len(slides) > 2:
+        raise ValueError(f"it is supported in one and two spatial dimensions, not in {len(slides)}")
+    y, x = [Slide(1), *slides][-2:]
+    return Window((y.taps, x.taps), (y.stride, x.stride), (y.dilation, x.dilation), (y.padding, x.padding))
+
+
+def result_shape(x: Tensor, window: Window, channels: int) -> Shape:
+    """With channels last."""
+    sizes = [window.out_size(axis, size) for axis, size in enumerate(x.shape[2:], 4 - x.rank)]
+    if any(out < 1 and size for out, size in zip(sizes, x.shape[2:], strict=True)):
+        raise ValueError(f"its window does not fit in an input of shape {x.shape}")
+    return (x.shape[0], *(max(size, 0) for size in sizes), channels)
+
+
+def images_of(x: Tensor) -> View:
+    """As NHWC with contiguous channels. A line is an image 1 high."""
+    order = (0, *range(2, x.rank), 1)
+    view = x.stored(order).transpose(order)
+    if view.strides[-1] != x.dtype.itemsize and view.shape[-1] > 1:
+        view = x.dense(order)
+    return view if x.rank == 4 else view.transpose((1, 0, 2, 3))
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.transpose((0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def pool(x: Tensor, slides: Sequence[Slide], reduction: Reduction) -> Tensor:
+    """Padding takes no part. A sum of 8-bit codes is int32."""
+    if len(slides) > 2:
+        (batch, channels, depth), rest = x.shape[:3], x.shape[3:]
+        planes = pool(x.reshape((batch, channels * depth, *rest)), slides[1:], reduction)
+        lines = pool(
+            planes.reshape((batch, channels, depth, math.prod(planes.shape[2:]))), [slides[0], Slide(1)], reduction
+        )
+        return lines.reshape((*lines.shape[:3], *planes.shape[2:]))
+    trace, window, element = Trace.current(), window_of(slides), Type.of(x.dtype)
+    kernel, shape, images = PoolWindow(trace.isa, element, reduction), result_shape(x, window, x.shape[1]), images_of(x)
+    padding, pixels = Ref.to(np.array(reduction.identity(element), x.dtype)), range(math.prod(shape[:-1]))
+    producer = Producer(
+        lambda output: sliding_step(kernel, images, window, padding, shape[-1], pixels, output, trace.threads),
+        Label(f"{reduction.name.lower()} pool", "float" if element.is_float else "int8"),
+    )
+    return channels_first(Tensor.produced(accumulator(kernel.sums), kernel.sums.dtype, shape, producer))

@@ -1,0 +1,161 @@
+"""A window that slides over NHWC images, and the kernel that copies what it covers into matrix rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from exact8 import jit
+from exact8.jit import U64, Pointer, Value, Var, loop, when, while_
+from exact8.numerics import ceil_div
+from exact8.runtime import Ref, read
+
+from ..base import IsaKernel
+from ..moves.copies import copy_bytes, fill_bytes
+from ..view import View
+
+Pair: TypeAlias = tuple[int, int]
+
+MAX_GEOMETRY = 1 << 24
+"""The largest stride, dilation or padding, and the most taps in a window."""
+
+
+class Axis(NamedTuple):
+    """The window along one axis of an image. Only `stride_bytes` is not in pixels."""
+
+    size: int
+    stride_bytes: int
+    out_size: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+
+class Geometry(NamedTuple):
+    image_bytes: int
+    y: Axis
+    x: Axis
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field is for the vertical axis and then the horizontal one."""
+
+    taps: Pair = (1, 1)
+    strides: Pair = (1, 1)
+    dilations: Pair = (1, 1)
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
+
+    def span(self, axis: int) -> int:
+        return (self.taps[axis] - 1) * self.dilations[axis] + 1
+
+    def same_padding(self, axis: int, size: int) -> Pair:
+        """Pads to an output of `ceil(size / stride)`. An odd pixel goes after."""
+        stride = self.strides[axis]
+        total = max((ceil_div(size, stride) - 1) * stride + self.span(axis) - size, 0)
+        return total // 2, total - total // 2
+
+    def out_size(self, axis: int, size: int) -> int:
+        return (size + sum(self.padding[axis]) - self.span(axis)) // self.strides[axis] + 1
+
+    def over(self, images: View) -> Geometry:
+        y, x = (
+            Axis(
+                images.shape[1 + axis], images.strides[1 + axis], self.out_size(axis, images.shape[1 + axis]),
+                self.taps[axis], self.strides[axis], self.dilations[axis], self.padding[axis][0],
+            )
+            for axis in range(2)
+        )  # fmt: skip
+        return Geometry(images.strides[0], y, x)
+
+
+class Run(NamedTuple):
+    """Neighbours in a line of the output, and where the window is for the first. Its corner may lie in the padding."""
+
+    pixel: Value
+    length: Value
+    corner: Pointer
+    top: Value
+    left: Value
+
+
+def runs(geometry: Any, images: Pointer, first: Value, count: Value, *, in_padded_lines: bool) -> Iterator[Run]:
+    """In a kernel, loop over `count` output pixels in row-major order. `pixel` counts from 0.
+
+    A pixel whose window reaches the padding at either side comes alone. So does one whose window reaches it
+    above or below, unless runs are wanted `in_padded_lines`.
+    """
+    y_axis, x_axis = geometry.y, geometry.x
+    line, span = first // x_axis.out_size, (x_axis.taps - 1) * x_axis.dilation + 1
+    inside_end = jit.minimum((x_axis.size + x_axis.padding - span) // x_axis.stride + 1, x_axis.out_size)
+    image, y, x = Var(line // y_axis.out_size), Var(line % y_axis.out_size), Var(first % x_axis.out_size)
+    done = Var(0)
+    for _ in while_(lambda: done < count):
+        top, left = y * y_axis.stride - y_axis.padding, x * x_axis.stride - x_axis.padding
+        offset = image * geometry.image_bytes + top * y_axis.stride_bytes + left * x_axis.stride_bytes
+        is_run = is_all_inside(x_axis, left) & (in_padded_lines or is_all_inside(y_axis, top))
+        length = jit.select(is_run, jit.minimum(inside_end - x, count - done), 1)
+        yield Run(done.get(), length, images + offset, top, left)
+        done += length
+        x += length
+        with when(x == x_axis.out_size):
+            x.set(0)
+            y += 1
+            with when(y == y_axis.out_size):
+                y.set(0)
+                image += 1
+
+
+def is_inside(axis: Any, start: Value, tap: Value | int) -> Value:
+    size: Value = axis.size
+    position: Value = start + tap * axis.dilation
+    return position.to(U64) < size.to(U64)
+
+
+def is_all_inside(axis: Any, start: Value) -> Value:
+    return is_inside(axis, start, 0) & is_inside(axis, start, axis.taps - 1)
+
+
+def tap_bytes(axis: Any) -> Value:
+    step: Value = axis.dilation * axis.stride_bytes
+    return step
+
+
+class Patches(NamedTuple):
+    geometry: Geometry
+    tap_bytes: int
+    """How much to copy from each pixel."""
+    padding: Ref
+    """The byte that stands for zero."""
+
+
+@dataclass(frozen=True)
+class CopyPatches(IsaKernel):
+    """Writes one row for each output pixel, holding its taps in order."""
+
+    flip: bool
+    """Turn signed codes into unsigned or back, which moves them by 128."""
+
+    def emit(
+        self, arguments: Pointer, buffers: Pointer, images: Pointer, first: Value, count: Value,
+        rows: Pointer, pitch: Value,
+    ) -> None:  # fmt: skip
+        patches = read(Patches, arguments, buffers)
+        y_axis, x_axis, size = patches.geometry.y, patches.geometry.x, patches.tap_bytes
+        padding = patches.padding.load() ^ (0x80 if self.flip else 0)
+        taps_adjoin, line_bytes = (tap_bytes(x_axis) == size) | (x_axis.taps == 1), x_axis.taps * size
+        pitches = pitch, x_axis.stride * x_axis.stride_bytes
+        for run in runs(patches.geometry, images, first, count, in_padded_lines=True):
+            in_one_piece = taps_adjoin & is_all_inside(x_axis, run.left)
+            pieces, piece_bytes = jit.select(in_one_piece, 1, x_axis.taps), jit.select(in_one_piece, line_bytes, size)
+            for y_tap in loop(0, y_axis.taps):
+                for x_tap in loop(0, pieces):
+                    source = run.corner + (y_tap * tap_bytes(y_axis) + x_tap * tap_bytes(x_axis))
+                    piece = rows + (run.pixel * pitch + y_tap * line_bytes + x_tap * size)
+                    has_pixels = is_inside(y_axis, run.top, y_tap) & is_inside(x_axis, run.left, x_tap)
+                    with when(has_pixels):
+                        copy_bytes(self.isa, piece, piece_bytes, source, self.flip, rows=run.length, pitches=pitches)
+                    with when(~has_pixels):
+                        fill_bytes(self.isa, piece, piece_bytes, padding, rows=run.length, pitch=pitch)

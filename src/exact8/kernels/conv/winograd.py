@@ -1,0 +1,306 @@
+"""Winograd's F(4 x 4, 3 x 3) in integers: a quarter of the multiplies, and the same sums.
+
+A 6 x 6 patch and the filter are each transformed to 36 int16, multiplied, summed over channels, and
+transformed back to 4 x 4 results. The transforms are scaled to whole numbers, so the results come
+out 576 times too large, modulo 2^32. Multiplying by the inverse of 9 leaves 64 times the sum, which is
+exact if the sum is under 2^25. Packing proves that from each filter's weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from exact8 import jit
+from exact8.isa import Dot, Isa
+from exact8.jit import I16, I32, I64, U8, Pointer, Type, Value, Var, loop, when, while_
+from exact8.numerics import Array, DType, Shape, ceil_div, round_up
+from exact8.runtime import CACHE_LINE, Ref, Step, read, weight_memory
+
+from ..base import IsaKernel, scratch_offsets, task_size
+from ..formula.elementwise import Evaluator, Tile, evaluate
+from ..matmul.chains import TYPICAL_COST
+from ..matmul.product import CentredWeights
+from ..matmul.tiles import multiply_panel
+from ..moves.copies import fill_bytes
+from ..view import View
+from .window import Geometry, Window, is_inside
+
+_SIDE, _PATCH = 4, 6
+_POINTS = _PATCH * _PATCH
+_INVERSE_OF_9, _SHIFT = pow(9, -1, 1 << 32), 6
+_MAX_SUM = (1 << 31 - _SHIFT) - 1
+
+# Transformed filters take 8 times the memory, so they exist only for this many input channels at a time.
+_SLICE = 64
+# Each block of tiles transforms the filters again, and its own transformed patches stay in cache.
+_BLOCK_BYTES, _MIN_BLOCK_TILES, _MAX_BLOCK_TILES = 768 << 10, 24, 66
+# In the unit of `Dot.cost`: the transforms for each channel of a tile, and for 32 bytes of transformed filters.
+_TILE_COST, _FILTER_COST = 8, 2.5
+
+
+def _filter(g: Sequence[Value]) -> list[Value]:
+    """The usual rows, times 4, -6, -6, 24, 24 and 1. No result exceeds 7 times the largest input."""
+    ends, weighted = g[0] + g[2], g[0] + (g[2] << 2)
+    return [g[0], ends + g[1], ends - g[1], weighted + (g[1] << 1), weighted - (g[1] << 1), g[2]]
+
+
+def _patch(d: Sequence[Value]) -> list[Value]:
+    """No result exceeds 10 times the largest input, so two passes over codes fit int16."""
+    near, far = d[4] - d[2], (d[3] - d[1]) << 1
+    even, odd = d[4] - (d[2] << 2), d[3] - (d[1] << 2)
+    return [((d[0] - d[2]) << 2) + near, even + odd, even - odd, near + far, near - far, (d[5] - d[3]) - (far << 1)]
+
+
+def _results(m: Sequence[Value]) -> list[Value]:
+    """Brings the factors in `_filter` up to 24 each."""
+    a, b, c, d = (m[1] + m[2]) << 2, (m[1] - m[2]) << 2, m[3] + m[4], m[3] - m[4]
+    return [m[0] * 6 - a + c, (d << 1) - b, (c << 2) - a, ((d + m[5] * 3) << 3) - b]
+
+
+def _tile_count(pixels: Shape) -> int:
+    return pixels[0] * math.prod(ceil_div(size, _SIDE) for size in pixels[1:])
+
+
+def pays(isa: Isa, weights: Shape, window: Window, pixels: Shape) -> bool:
+    dot, (*_, inputs, outputs) = isa.word_dot, weights
+    if not dot or (window.taps, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)) or inputs < 2 * isa.lanes:
+        return False
+    tiles, weight_bytes = _tile_count(pixels), _POINTS * inputs * round_up(outputs, dot.channels) * I16.size
+    filters = ceil_div(tiles, _MIN_BLOCK_TILES) * _FILTER_COST
+    ours = weight_bytes / 32 * (tiles * dot.cost / 2 + filters) + tiles * (inputs + outputs) * _TILE_COST
+    return ours < math.prod(pixels) * math.prod(weights) / 32 * TYPICAL_COST
+
+
+def _filter_stride(dot: Dot) -> int:
+    return _SLICE * dot.channels + CACHE_LINE // I16.size
+
+
+class _Scratch(NamedTuple):
+    pixels: int
+    padding: int
+    patches: int
+    filters: int
+    products: int
+    sums: int
+
+
+class _Arguments(NamedTuple):
+    images: Ref
+    geometry: Geometry
+    padding: Ref
+    inputs: int
+    depth: int
+    outputs: int
+    weights: Ref
+    zero_points: Ref
+    tiles_down: int
+    tiles_across: int
+    first_tile: int
+    end_tile: int
+    first_pixel: int
+    end_pixel: int
+    block_tiles: int
+    task_columns: int
+    column_tasks: int
+    scratch: _Scratch
+    output: Evaluator
+
+
+@dataclass(frozen=True, eq=False)
+class WinogradWeights(CentredWeights):
+    """`packed` is uint8 [panel][input channel / 2][tap][channel][2].
+
+    The input channels that do not fill a vector are the first ones, and come last, so no load passes a pixel.
+    """
+
+    dot: Dot
+    zero_points: Array
+    """int16 [panel][channel][2]."""
+
+    @staticmethod
+    def pack(isa: Isa, weights: Array, zero_point: Array, input_dtype: DType) -> WinogradWeights | None:
+        """None if some input could take a sum past the bound."""
+        dot, (*_, inputs, outputs) = isa.word_dot, weights.shape
+        assert dot
+        depth, columns = round_up(inputs, dot.depth), round_up(outputs, dot.channels)
+        taps = np.zeros((9, depth, columns), np.int16)
+        rotated = np.roll(weights.reshape(9, inputs, outputs), -(inputs % (2 * isa.lanes)), 1)
+        np.subtract(rotated, zero_point.astype(np.int16), taps[:, :inputs, :outputs], dtype=np.int16)
+        sums, positive = (part.sum((0, 1), np.int64)[:outputs] for part in (taps, np.maximum(taps, 0)))
+        negative, (low, high) = positive - sums, Type.of(input_dtype).limits
+        if max((positive * high - negative * low).max(), (negative * high - positive * low).max()) > _MAX_SUM:
+            return None
+        zero_points = np.zeros(columns, np.int16)
+        zero_points[:outputs] = zero_point - Type.of(weights.dtype).limits[0]
+        taps += zero_points
+        packed = weight_memory(taps.size).reshape(-1, depth // 2, 9, dot.channels, 2)
+        for odd in range(2):
+            packed[..., odd] = taps[:, odd::2].reshape(9, depth // 2, -1, dot.channels).transpose(2, 1, 0, 3)
+        return WinogradWeights(packed, sums, dot, zero_points.repeat(2))
+
+    def __str__(self) -> str:
+        return "Winograd in int16"
+
+    def step(
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
+    ) -> Step:
+        geometry, width, inputs = window.over(images), self.dot.channels, images.shape[-1]
+        height, line = geometry.y.out_size, geometry.x.out_size
+        down, across = ceil_div(height, _SIDE), ceil_div(line, _SIDE)
+        first, last = (divmod(pixel // line, height) for pixel in (pixels[0], pixels[-1]))
+        tiles = range((first[0] * down + first[1] // _SIDE) * across, (last[0] * down + last[1] // _SIDE + 1) * across)
+
+        depth = round_up(inputs, self.dot.depth)
+        tile_bytes = _POINTS * round_up(depth, _SLICE) * I16.size
+        most = min(_MAX_BLOCK_TILES, max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes))
+        blocks = ceil_div(len(tiles), most)
+        if len(tiles) * _TILE_COST > len(self.sums) * _FILTER_COST * 2:  # Threads repeat the cheaper transform.
+            blocks = round_up(blocks, threads)
+        block_tiles = min(len(tiles), round_up(ceil_div(len(tiles), blocks), 2))
+        blocks, panels = ceil_div(len(tiles), block_tiles), len(self.packed)
+        task_panels = min(panels, task_size(blocks * panels, _POINTS * block_tiles * depth * width / 25, threads))
+        column_tasks = ceil_div(panels, task_panels)
+
+        sizes = _Scratch(
+            pixels=_POINTS * I64.size,
+            padding=inputs,
+            patches=(block_tiles + 1) * tile_bytes,
+            filters=_POINTS * _filter_stride(self.dot) * I16.size,
+            products=_POINTS * (block_tiles | 1) * width * I32.size,
+            sums=_SIDE * _SIDE * block_tiles * width * I32.size,
+        )
+        *offsets, scratch_bytes = scratch_offsets(sizes)
+        arguments = _Arguments(
+            images.ref, geometry, padding, inputs, depth, len(self.sums), Ref.to(self.packed), Ref.to(self.zero_points),
+            down, across, tiles.start, tiles.stop, pixels.start, pixels.stop, block_tiles,
+            ceil_div(panels, column_tasks) * width, column_tasks, _Scratch(*offsets), output,
+        )  # fmt: skip
+        products = 2 * len(tiles) * self.packed.size // 9 * _POINTS  # One in int16 takes the place of two in int8.
+        kernel = Winograd(isa, self.dot, Type.of(images.dtype))
+        return Step(kernel, arguments, blocks * column_tasks, scratch_bytes, products, self.nbytes)
+
+
+@dataclass(frozen=True)
+class Winograd(IsaKernel):
+    """A task takes a block of tiles and some panels. The 36 points lie an odd number of cache lines apart."""
+
+    dot: Dot
+    codes: Type
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args, width = read(_Arguments, arguments, buffers), self.dot.channels
+        block = task // args.column_tasks
+        first = args.first_tile + block * args.block_tiles
+        tiles = jit.minimum(args.block_tiles, args.end_tile - first)
+        patches, patch_stride = (
+            (scratch + args.scratch.patches).view(I16),
+            args.block_tiles * _SLICE + CACHE_LINE // I16.size,
+        )
+        products, product_stride = (scratch + args.scratch.products).view(I32), (args.block_tiles | 1) * width
+
+        with when(scratch.view(I64).load() != block):
+            scratch.view(I64).store(block)
+            fill_bytes(self.isa, scratch + args.scratch.padding, args.inputs, args.padding.load())
+            for tile in loop(0, tiles):
+                self._transform_patch(args, first + tile, scratch, patches + tile * _SLICE, patch_stride)
+
+        taps_each = 9 * _SLICE * width // _POINTS  # Each point fetches its share of the next slice.
+        first_column = task % args.column_tasks * args.task_columns
+        for column in loop(first_column, jit.minimum(args.outputs, first_column + args.task_columns), width):
+            for k in loop(0, args.depth, _SLICE):
+                depth, filters = jit.minimum(_SLICE, args.depth - k), (scratch + args.scratch.filters).view(I16)
+                taps = args.weights + 9 * (column * args.depth + k * width)
+                self._transform_filters(taps, args.zero_points.view(I16) + 2 * column, depth, filters)
+                for point in loop(0, _POINTS):
+                    rows, out = (
+                        (patches + (k // _SLICE * _POINTS + point) * patch_stride).view(U8),
+                        products + point * product_stride,
+                    )
+                    for line in range(0, taps_each, CACHE_LINE):
+                        (taps + (9 * depth * width + point * taps_each + line)).prefetch()
+                    panel = filters + point * _filter_stride(self.dot)
+                    multiply_panel(self.dot, rows, _SLICE * I16.size, tiles, panel, depth, out, width, k > 0, None)
+            done = Var(0)
+            for _ in while_(lambda: done < tiles):
+                count = jit.minimum(tiles - done, args.tiles_across - (first + done) % args.tiles_across)
+                sums = (scratch + args.scratch.sums).view(I32)
+                self._transform_results(products + done * width, product_stride, count, sums)
+                self._finish(args, buffers, first + done, count, column, sums)
+                done += count
+
+    def _transform_filters(self, taps: Pointer, zero_points: Pointer, depth: Value, out: Pointer) -> None:
+        pair, lanes = 2 * self.dot.channels, 2 * self.isa.lanes
+        for start in loop(0, depth * self.dot.channels, pair):
+            for lane in loop(0, pair, lanes):
+                zero_point, source = (zero_points + lane).load(lanes), taps + (9 * start + lane)
+                square = [(source + tap * pair).load(lanes).to(I16) - zero_point for tap in range(9)]
+                for row, line in enumerate(zip(*(_filter(square[column::3]) for column in range(3)), strict=True)):
+                    for column, value in enumerate(_filter(line)):
+                        (out + (start + lane) + (row * _PATCH + column) * _filter_stride(self.dot)).store(value)
+
+    def _transform_patch(self, args: Any, tile: Value, scratch: Pointer, out: Pointer, stride: Value) -> None:
+        y_axis, x_axis, lanes = args.geometry.y, args.geometry.x, 2 * self.isa.lanes
+        image, y, x = _corner(args, tile)
+        top, left, pixels = y - y_axis.padding, x - x_axis.padding, (scratch + args.scratch.pixels).view(I64)
+        for row in loop(0, _PATCH):
+            line = args.images + (image * args.geometry.image_bytes + (top + row) * y_axis.stride_bytes)
+            for column in range(_PATCH):
+                inside = is_inside(y_axis, top, row) & is_inside(x_axis, left, column)
+                pixel = (scratch + args.scratch.padding).unless(inside, line + (left + column) * x_axis.stride_bytes)
+                (pixels + (row * _PATCH + column)).store_pointer(pixel)
+        for k in loop(0, args.inputs, lanes):
+            channel = jit.select(k + lanes <= args.inputs, k + args.inputs % lanes, 0)
+            first = out + (k // _SLICE * _POINTS * stride + k % _SLICE)
+            _both_ways(
+                _patch, I16.x(lanes), _PATCH,
+                lambda point: ((pixels + point).load_pointer(self.codes) + channel).load(lanes).to(I16),
+                lambda row, column, value: (first + (row * _PATCH + column) * stride).store(value),
+            )  # fmt: skip
+
+    def _transform_results(self, products: Pointer, stride: Value, tiles: Value, sums: Pointer) -> None:
+        """For tiles side by side. `sums` is [4 lines][4 pixels of each tile][channels]."""
+        width, lanes = self.dot.channels, self.isa.lanes
+        for tile in loop(0, tiles):
+            for channel in loop(0, width, lanes):
+                source, out = products + (tile * width + channel), sums + (tile * _SIDE * width + channel)
+                _both_ways(
+                    _results, I32.x(lanes), _SIDE,
+                    lambda point: (source + point * stride).load(lanes),
+                    lambda y, x, value: (out + (y * tiles * _SIDE + x) * width).store(value * _INVERSE_OF_9 >> _SHIFT),
+                )  # fmt: skip
+
+    def _finish(self, args: Any, buffers: Pointer, tile: Value, tiles: Value, column: Value, sums: Pointer) -> None:
+        (image, y, x), width = _corner(args, tile), self.dot.channels
+        height, line = args.geometry.y.out_size, args.geometry.x.out_size
+        for row in loop(0, jit.minimum(_SIDE, height - y)):
+            pixel = (image * height + y + row) * line + x
+            start = jit.maximum(pixel, args.first_pixel)
+            end = jit.minimum(pixel + jit.minimum(tiles * _SIDE, line - x), args.end_pixel)
+            part = Tile(start, end - start, column, jit.minimum(width, args.outputs - column))
+            evaluate(args.output, buffers, part, sums + (row * tiles * _SIDE + start - pixel) * width, width, sums)
+
+
+def _corner(args: Any, tile: Value) -> tuple[Value, Value, Value]:
+    """The image, line and column of a tile's first result."""
+    band = tile // args.tiles_across
+    return band // args.tiles_down, band % args.tiles_down * _SIDE, tile % args.tiles_across * _SIDE
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Value]], list[Value]], vector: Type, side: int, load: Callable[[Value], Value],
+    store: Callable[[Value, int, Value], None],
+) -> None:  # fmt: skip
+    """Transform the columns of a 6 x 6 square of vectors, and then the rows of that."""
+    halfway = jit.stack(vector.element, side * _PATCH * vector.lanes)
+    for column in loop(0, _PATCH):
+        for row, value in enumerate(transform([load(column + row * _PATCH) for row in range(_PATCH)])):
+            (halfway + (column + row * _PATCH) * vector.lanes).store(value)
+    for line in loop(0, side):
+        values = [(halfway + (line * _PATCH + index) * vector.lanes).load(vector.lanes) for index in range(_PATCH)]
+        for index, value in enumerate(transform(values)):
+            store(line, index, value)

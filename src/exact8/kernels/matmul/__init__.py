@@ -1,0 +1,1 @@
+"""Matrix products: packed weights, the ways to multiply them, and attention."""

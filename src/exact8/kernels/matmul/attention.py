@@ -1,0 +1,147 @@
+"""`softmax(queries @ keys) @ values` in float32, a few rows at a time, so that the scores never leave the cache.
+
+Every operation is that of the separate kernels, in the same order, so the bits are theirs.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import BOOL, F32, I64, U8, Pointer, Value, loop, when
+from exact8.numerics import ceil_div, round_up
+from exact8.runtime import Ref, Step, read
+
+from ..base import IsaKernel, scratch_offsets, task_size
+from ..formula.elementwise import Evaluator, Tile, evaluate
+from ..rows.normalization import Softmax
+from ..rows.reduction import VIRTUAL_LANES
+from ..view import View
+from .packing import Pack
+from .tiles import multiply_panel
+
+MAX_HEAD_BYTES = 4 << 20
+"""Of one head's keys and values, which each thread packs for itself."""
+
+_TILE_SCORES, _MAX_TILE_ROWS = 3072, 48
+
+
+class _Matrix(NamedTuple):
+    data: Ref
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+
+
+class _Offsets(NamedTuple):
+    queries: int
+    keys: int
+    values: int
+
+
+class _Scratch(NamedTuple):
+    keys: int
+    values: int
+    scores: int
+    row_values: int
+    sums: int
+
+
+class Stages(NamedTuple):
+    """The formulas on the first product and on the softmax, both in place, and the output stage."""
+
+    scores: Evaluator
+    probabilities: Evaluator
+    output: Evaluator
+
+
+class _Arguments(NamedTuple):
+    queries: _Matrix
+    keys: _Matrix
+    values: _Matrix
+    head_offsets: Ref
+    tile_rows: int
+    task_rows: int
+    head_tasks: int
+    scores_pitch: int
+    sums_pitch: int
+    scratch: _Scratch
+    stages: Stages
+
+
+@dataclass(frozen=True)
+class Attention(IsaKernel):
+    """A task takes some rows of one head, which is one matrix of the batch."""
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args, softmax = read(_Arguments, arguments, buffers), Softmax(self.isa)
+        head, start = task // args.head_tasks, task % args.head_tasks * args.task_rows
+        offsets, length, pitch = read(_Offsets, args.head_offsets, buffers, head), args.keys.columns, args.scores_pitch
+        keys, values, scores, row_values, sums = ((scratch + at).view(F32) for at in vars(args.scratch).values())
+        with when(scratch.view(I64).load() != head):
+            scratch.view(I64).store(head)
+            self._pack(args.keys, offsets.keys, keys)
+            self._pack(args.values, offsets.values, values)
+
+        end = jit.minimum(start + args.task_rows, args.queries.rows)
+        for first in loop(start, end, args.tile_rows):
+            rows = jit.minimum(args.tile_rows, end - first)
+            tile = Tile(head * args.queries.rows + first, rows, 0, length)
+            queries = args.queries.data + (offsets.queries + first * args.queries.row_stride)
+            self._multiply(queries, args.queries.row_stride, rows, args.keys, keys, scores, pitch)
+            evaluate(args.stages.scores, buffers, tile, scores, pitch, row_values)
+            softmax.take_passes(scores, pitch, rows, length, scores, pitch, row_values, jit.constant(F32, 0))
+            evaluate(args.stages.probabilities, buffers, tile, scores, pitch, row_values)
+            self._multiply(scores.view(U8), pitch * F32.size, rows, args.values, values, sums, args.sums_pitch)
+            result = tile._replace(columns=args.values.columns)
+            evaluate(args.stages.output, buffers, result, sums, args.sums_pitch, row_values)
+
+    def _pack(self, matrix: Any, offset: Value, out: Pointer) -> None:
+        dot = self.isa.float_dot
+        pack = Pack(self.isa, F32, dot.group, dot.channels, from_unsigned=False, to_unsigned=False)
+        for column in loop(0, matrix.columns, dot.channels):
+            for k in loop(0, matrix.rows):
+                source = matrix.data + (offset + k * matrix.row_stride + column * matrix.column_stride)
+                pack.pack_group(
+                    source, matrix.row_stride, matrix.column_stride, matrix.rows - k, matrix.columns - column,
+                    out + (column * matrix.rows + k * dot.channels),
+                )  # fmt: skip
+
+    def _multiply(
+        self, left: Pointer, pitch: Value, rows: Value, right: Any, packed: Pointer, out: Pointer, out_pitch: Value
+    ) -> None:
+        dot, adds = self.isa.float_dot, jit.constant(BOOL, 0)
+        for column in loop(0, right.columns, dot.channels):
+            panel = packed + column * right.rows
+            multiply_panel(dot, left, pitch, rows, panel, right.rows, out + column, out_pitch, adds, None)
+
+
+def attention_step(isa: Isa, queries: View, keys: View, values: View, stages: Stages, threads: int) -> Step:
+    """The operands are stacks of matrices that broadcast, and none is empty. The queries' rows are contiguous."""
+    operands, dot = (queries, keys, values), isa.float_dot
+    batch = np.broadcast_shapes(*(view.shape[:-2] for view in operands))
+    offsets = np.stack([view.broadcast_to((*batch, *view.shape[-2:])).matrix_offsets().ravel() for view in operands], 1)
+    (rows, depth), (length, width) = queries.shape[-2:], values.shape[-2:]
+
+    scores_pitch, sums_pitch = round_up(length, max(dot.channels, VIRTUAL_LANES)), round_up(width, dot.channels)
+    tile_rows = min(max(_TILE_SCORES // scores_pitch // dot.rows, 2) * dot.rows, _MAX_TILE_ROWS)
+    tiles = ceil_div(rows, tile_rows)
+    tile_cycles = min(rows, tile_rows) * length * (depth + width + 32) / 16
+    head_tasks = ceil_div(tiles, task_size(len(offsets) * tiles, tile_cycles, threads))
+    sizes = _Scratch(
+        depth * scores_pitch, length * sums_pitch, tile_rows * scores_pitch, tile_rows, tile_rows * sums_pitch
+    )
+    *starts, end = scratch_offsets(count * F32.size for count in sizes)
+    left, middle, right = (_Matrix(view.ref, *view.shape[-2:], *view.strides[-2:]) for view in operands)
+    arguments = _Arguments(
+        left, middle, right, Ref.to(offsets), tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
+        scores_pitch, sums_pitch, _Scratch(*starts), stages,
+    )  # fmt: skip
+    products = math.prod(batch) * rows * length * (depth + width)
+    return Step(Attention(isa), arguments, len(offsets) * head_tasks, end, products)

@@ -1,0 +1,67 @@
+"""Copies slices chosen by indices that are checked as they are read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import I64, U64, Pointer, Value, Var, loop, when
+from exact8.numerics import ceil_div
+from exact8.runtime import Ref, Step, read
+
+from ..base import IsaKernel, task_size
+from .copies import copy_bytes
+
+
+class Fault(NamedTuple):
+    """Where to report a bad index: two int64 that start as zeros, and receive `code` and the index."""
+
+    status: Ref
+    code: int
+
+
+class _Arguments(NamedTuple):
+    input: Ref
+    indices: Ref
+    output: Ref
+    length: int
+    index_count: int
+    slice_bytes: int
+    items: int
+    task_items: int
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Gather(IsaKernel):
+    """A negative index counts from the end. One out of range is reported, and read as 0."""
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args = read(_Arguments, arguments, buffers)
+        first, status = task * args.task_items, args.fault.status.view(I64)
+        outer, position = Var(first // args.index_count), Var(first % args.index_count)
+        for item in loop(first, jit.minimum(args.items, first + args.task_items)):
+            given = args.indices.view(I64)[position]
+            index = Var(jit.select(given < 0, given + args.length, given))
+            with when(index.to(U64) >= args.length.to(U64)):
+                with when(status.compare_and_swap(0, args.fault.code)):
+                    status[1] = given
+                index.set(0)
+            source = args.input + (outer * args.length + index) * args.slice_bytes
+            copy_bytes(self.isa, args.output + item * args.slice_bytes, args.slice_bytes, source)
+            position += 1
+            with when(position == args.index_count):
+                position.set(0)
+                outer += 1
+
+
+def gather_step(
+    isa: Isa, source: Ref, shape: tuple[int, int, int], indices: Ref, count: int, out: Ref, fault: Fault, threads: int
+) -> Step:
+    """From dense [outer, length, bytes] to [outer, count, bytes], by int64 indices. No size is 0."""
+    outer, length, slice_bytes = shape
+    size = task_size(outer * count, slice_bytes / 16 + 5, threads)
+    arguments = _Arguments(source, indices, out, length, count, slice_bytes, outer * count, size, fault)
+    return Step(Gather(isa), arguments, ceil_div(outer * count, size))

@@ -1,0 +1,1 @@
+"""Kernels that read a whole row or tensor before they can finish any element of it."""

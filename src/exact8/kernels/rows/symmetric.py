@@ -1,0 +1,110 @@
+"""Symmetric quantization with one scale a row."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import F16, F32, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
+from exact8.numerics import ceil_div
+from exact8.runtime import Ref, Step, read
+
+from ..base import IsaKernel, task_size
+from ..formula.terms import ROUNDER_BITS, nearest_half_away, to_codes
+from ..view import View
+
+_LIMIT = 127.0
+SMALLEST_NORMAL = 2.0**-126
+# Below this, 127 / largest could overflow. Scaling a row by a power of two changes none of its codes.
+_TINY, _BOOST = 2.0**-100, 2.0**64
+
+
+class _Arguments(NamedTuple):
+    input: Ref
+    codes: Ref
+    scales: Ref
+    columns: int
+    first_row: int
+    end_row: int
+    task_rows: int
+
+
+@dataclass(frozen=True)
+class QuantizeRows(IsaKernel):
+    real: Type
+    scale: Type
+
+    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
+        args = read(_Arguments, arguments, buffers)
+        bits = I16 if self.real == F16 else I32
+        first = args.first_row + task * args.task_rows
+        for row in loop(first, jit.minimum(args.end_row, first + args.task_rows)):
+            values, codes = args.input.view(bits) + row * args.columns, args.codes.view(I8) + row * args.columns
+            largest = self._to_float(self._largest_magnitude(values, args.columns))
+            scale = self.quantize_row(values, args.columns, largest, codes)
+            stored = self.isa.narrow_half(scale) if self.scale == F16 else scale
+            args.scales.view(stored.type)[row] = stored
+
+    def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
+        """Write the codes, and return the scale."""
+        is_usable = (largest > 0) & (largest < math.inf)
+        with when(is_usable & (largest >= _TINY)):
+            self._quantize(values, codes, columns, [_LIMIT / largest], self.widths)
+        with when(is_usable & (largest < _TINY)):
+            boost = jit.constant(F32, _BOOST)
+            self._quantize(values, codes, columns, [boost, _LIMIT / (largest * boost)], (1,))
+        with when(~is_usable):
+            for column, lanes in strips(0, columns, self.widths):
+                (codes + column).store(jit.constant(I8.x(lanes), 0))
+        return jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
+
+    def _largest_magnitude(self, values: Pointer, columns: Value) -> Value:
+        """As bits. They order like the magnitudes, with NaN above infinity."""
+        bits = values.element
+        largest = {lanes: Var(jit.constant(bits.x(lanes), 0)) for lanes in self.widths}
+        for column, lanes in strips(0, columns, self.widths):
+            largest[lanes].set(jit.maximum(largest[lanes], (values + column).load(lanes) & bits.limits[1]))
+        return functools.reduce(jit.maximum, [jit.fold(each.get(), jit.maximum) for each in largest.values()])
+
+    def _quantize(
+        self, values: Pointer, codes: Pointer, columns: Value, factors: list[Value], widths: tuple[int, ...]
+    ) -> None:
+        """Needs no clamp: two roundings cannot take 127 as far as 127.5."""
+        for column, lanes in strips(0, columns, widths):
+            scaled = self._to_float((values + column).load(lanes))
+            for factor in factors:
+                scaled = scaled * factor
+            (codes + column).store(self.isa.saturate(nearest_half_away(scaled), I8))
+
+    def _to_float(self, bits: Value) -> Value:
+        return self.isa.widen_half(bits.view(U16)) if self.real == F16 else bits.view(F32)
+
+
+@dataclass(frozen=True)
+class DivideRows(QuantizeRows):
+    """The scheme as standard ONNX operators spell it, with their roundings, for float32.
+
+    `scale = max(largest / 127, the smallest normal)`, and uint8 codes `round_half_even(x / scale) + 128`.
+    """
+
+    def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
+        scale = jit.select(largest != largest, math.nan, jit.maximum(largest / _LIMIT, SMALLEST_NORMAL))
+        floor, offset = jit.constant(F32, -128), jit.constant(I32, 128 - ROUNDER_BITS)
+        for column, lanes in strips(0, columns, self.widths):
+            steps = (values + column).view(F32).load(lanes) / scale
+            (codes + column).view(U8).store(to_codes(self.isa, U8, steps, floor, offset))
+        return scale
+
+
+def quantize_rows_step(
+    isa: Isa, values: View, codes: Ref, scales: View, rows: range, threads: int, kind: type[QuantizeRows] = QuantizeRows
+) -> Step:
+    """`values` is dense. The codes have its shape."""
+    columns = values.shape[-1]
+    size = task_size(len(rows), columns / 4 + 40, threads)
+    arguments = _Arguments(values.ref, codes, scales.ref, columns, rows.start, rows.stop, size)
+    return Step(kind(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(len(rows), size))
