@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+"""While a model is planned, its sizes may be open: see `exact8.sizes`."""
 Rounding: TypeAlias = Literal["half_even", "half_away"]
 
 INT32_MAX = 2**31 - 1
@@ -52,6 +53,17 @@ class Codes:
         """The largest magnitude of `code - zero_point`."""
         low, high = self.limits
         return max(int(self.zero_point.max(initial=low)) - low, high - int(self.zero_point.min(initial=high)))
+
+
+class Span(NamedTuple):
+    """Consecutive rows, pixels or elements. Unlike those of a `range`, its ends may be open sizes."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
 
 def limits(dtype: DType) -> tuple[int, int]:

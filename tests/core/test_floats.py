@@ -26,7 +26,7 @@ ALL_HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16)
 def evaluate(formula, dtype, *arrays):
     out = np.empty(arrays[0].shape, dtype)
     terms = [Term.load(View.of(array)) for array in arrays]
-    Program([elementwise_step(current_isa(), formula(*terms), View.of(out), 1)], 0, 1).run()
+    Program([elementwise_step(current_isa(), formula(*terms), View.of(out), 1)], 0, 1).bind().run()
     return out
 
 

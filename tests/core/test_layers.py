@@ -11,7 +11,7 @@ from support import as_tuple, assert_same, random_codes, spoiled
 
 import exact8
 from exact8 import Quantization, jit
-from exact8.runtime import Program
+from exact8.runtime import BoundProgram
 
 from .cases import EXAMPLES, Case, example
 
@@ -77,8 +77,8 @@ def test_empty_sums_and_channels(isa, rows, depth, columns):
 
 @each_example
 def test_large_inputs_are_shared_between_threads(isa, name, monkeypatch):
-    used, run = set(), Program.run
-    monkeypatch.setattr(Program, "run", lambda self, *arrays: (used.add(self._threads), run(self, *arrays)))
+    used, run = set(), BoundProgram.run
+    monkeypatch.setattr(BoundProgram, "run", lambda self, *arrays: (used.add(self._threads), run(self, *arrays)))
     example(name, rows=403 if name in ("matmul", "batched", "conv2d", "depthwise") else 3001).check()
     assert used >= {1, 2, 5}
 

@@ -34,7 +34,7 @@ def run(name, dtype, *arrays):
     results = []
     for isa in BACK_ENDS.values():
         out = np.zeros((rows, 48), dtype)[:, :47]  # The gap keeps the rows apart.
-        Program([elementwise_step(isa, formula, View.of(out), 1)], 0, 1).run()
+        Program([elementwise_step(isa, formula, View.of(out), 1)], 0, 1).bind().run()
         results.append(out.ravel()[:size])
     assert len({result.tobytes() for result in results}) == 1, f"{name}: the back ends differ"
     return results[0]

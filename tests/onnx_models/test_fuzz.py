@@ -16,9 +16,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from exact8 import InferenceSession, ModelError
-from exact8.graph import calls
+from exact8.plan import binding, memory
 from exact8.graph.registry import OPERATORS
-from exact8.graph.tracing import trace
 
 SEEDS = 1000
 HANG_SECONDS = 60
@@ -201,7 +200,7 @@ def try_seeds(start, stop):
     """Prints each seed before it is tried, so that a crash names it, and then what came of it."""
     faulthandler.enable()
     warnings.simplefilter("error")
-    trace.MAX_BYTES = calls.MAX_BYTES = MEMORY_BYTES  # A valid model of many gigabytes would only be slow.
+    memory.MAX_BYTES = binding.MAX_BYTES = MEMORY_BYTES  # A valid model of many gigabytes would only be slow.
     for seed in range(start, stop):
         data, feeds = case(seed)
         print(seed, end=" ", flush=True)

@@ -55,7 +55,9 @@ def explain(
     summary = {"inputs": shapes_line(feeds), "time": f"{total * 1e3:.3f} ms in {len(steps)} steps"}
     summary["least"] = f"{sum(step.least_seconds for step in steps) * 1e3:.3f} ms, by its multiplies and its bytes"
     summary |= {kind: f"{share:.1%}" for kind, share in kinds.items()}
-    print_fields(summary | {mark: remark for remark, mark in marks.items()})
+    summary |= {mark: remark for remark, mark in marks.items()}
+    remarks = dict.fromkeys(remark for step in steps for remark in step.remarks)
+    print_fields(summary | {f"note {number}": remark for number, remark in enumerate(remarks, 1)})
 
 
 def _brief(names: Sequence[str]) -> str:

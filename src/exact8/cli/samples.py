@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from exact8.graph.model import quoted
-from exact8.graph.tracing.trace import check_size
 from exact8.numerics import Array, DType, Shape
 from exact8.onnx.feeds import listed
+from exact8.plan.memory import check_size
 from exact8.quantizer.data import Preparation
 from exact8.quantizer.data.arrays import spellings_of
 from exact8.quantizer.data.samples import dtype_of

@@ -1,10 +1,12 @@
 """The table of operators. An operator is one function, and its signature is its specification.
 
 - Positional parameters are the inputs. A `Tensor` is traced. An `Array` is needed by value while planning,
-  and may also come from the attribute of that name, as in older opsets. One that may be `None` is optional.
+  and may also come from the attribute of that name, as in older opsets. `Sizes` is the same, but its
+  elements may be open sizes, and then its dtype is `object`. One that may be `None` is optional.
 - Keyword-only parameters are the attributes, checked against their annotations when a model is loaded.
   Two are not attributes: `opset`, and `outputs`, the number that the node has. An attribute that is
   itself called `opset` is spelled `opset_`.
+- Dequantized weights stay codes if they reach an operator that `takes_codes`, past any that `keeps_codes`.
 - A `host` operator runs in NumPy between native calls, on arrays.
 """
 
@@ -14,18 +16,31 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from enum import IntEnum
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+
+from exact8.numerics import Array
 
 from .model import Graph, Node, quoted
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
+Sizes: TypeAlias = Array
+
 _NOT_ATTRIBUTES = ("opset", "outputs")
 _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,), "float": (float, int), "str": (str,), "Array": (np.ndarray,), "Subgraph": (Graph,),
 }  # fmt: skip
+
+
+class Quantizations(IntEnum):
+    """Those for which an operator works on the codes of a dequantized tensor."""
+
+    NONE = 0
+    PER_TENSOR = 1
+    ANY = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +50,12 @@ class Operator:
     attributes: dict[str, inspect.Parameter]
     elementwise: bool
     """Its result is a formula on its inputs, so a tensor that only such nodes read may not need storing."""
+    makes_codes: bool
+    """Its result is its first input, dequantized."""
+    keeps_codes: Quantizations
+    """Its result is still dequantized, and costs nothing to make again."""
+    takes_codes: Quantizations
+    """It gains by knowing that an input is dequantized."""
     host: bool
     reads_shape_only: bool
     when: Callable[[Node], bool] | None
@@ -42,7 +63,13 @@ class Operator:
     """Optional inputs that a node must leave out, and attributes that it must leave at 0."""
 
     def by_value(self, position: int) -> bool:
-        return bool(self.inputs) and self.inputs[min(position, len(self.inputs) - 1)].annotation.startswith("Array")
+        return self._annotation(position).startswith(("Array", "Sizes"))
+
+    def takes_open_sizes(self, position: int) -> bool:
+        return self._annotation(position).startswith("Sizes")
+
+    def _annotation(self, position: int) -> str:
+        return str(self.inputs[min(position, len(self.inputs) - 1)].annotation) if self.inputs else ""
 
     def problems(self, node: Node) -> list[str]:
         """What is wrong with the node's inputs and attributes."""
@@ -111,6 +138,8 @@ OPERATORS: dict[str, list[Operator]] = defaultdict(list)
 
 def operator(
     *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
+    makes_codes: bool = False, keeps_codes: Quantizations = Quantizations.NONE,
+    takes_codes: Quantizations = Quantizations.NONE,
     when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (),
 ) -> Callable[[Definition], Definition]:  # fmt: skip
     """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
@@ -119,7 +148,10 @@ def operator(
         parameters = inspect.signature(function).parameters.values()
         inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
-        entry = Operator(function, inputs, attributes, elementwise, host, reads_shape_only, when, unsupported)
+        entry = Operator(
+            function, inputs, attributes, elementwise, makes_codes, keeps_codes, takes_codes, host, reads_shape_only,
+            when, unsupported,
+        )  # fmt: skip
         for name in names:
             OPERATORS[name].insert(0 if when else len(OPERATORS[name]), entry)
         return function

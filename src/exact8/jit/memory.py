@@ -21,6 +21,9 @@ class Pointer:
     def view(self, element: Type) -> Pointer:
         return Pointer(element, self.name)
 
+    def as_integer(self) -> Value:
+        return compute(I64, f"ptrtoint {self.typed} to i64")
+
     def __add__(self, offset: Value | int) -> Pointer:
         index = as_value(offset, I64).to(I64)
         return _pointer(self.element, f"getelementptr {self.element.ir}, {self.typed}, {index.typed}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from exact8.isa import Isa
 from exact8.jit import Kernel, Target
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import CACHE_LINE, SCRATCH_HEADER
+from exact8.sizes import maximum
 
 # Handing a task to another core costs a few cache misses, and its data has to follow it.
 _MIN_TASK_CYCLES = 8_000
@@ -38,8 +38,9 @@ def scratch_offsets(sizes: Iterable[int]) -> list[int]:
     return list(itertools.accumulate([round_up(size, CACHE_LINE) for size in sizes], initial=SCRATCH_HEADER))
 
 
-def task_size(items: int, cycles_each: float, threads: int) -> int:
-    """How many items to put in one task, given a rough cost."""
+def task_size(items: int, work_each: int, work_a_cycle: int, threads: int) -> int:
+    """How many items to put in one task, given a rough cost. At least 1."""
     if threads == 1:
-        return max(1, items)
-    return max(ceil_div(items, threads * _TASKS_PER_THREAD), math.ceil(_MIN_TASK_CYCLES / max(cycles_each, 0.01)))
+        return maximum(items, 1)
+    least = ceil_div(_MIN_TASK_CYCLES * work_a_cycle, maximum(work_each, 1))
+    return maximum(ceil_div(items, threads * _TASKS_PER_THREAD), maximum(least, 1))

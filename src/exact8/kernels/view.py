@@ -10,13 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import Array, DType, Shape, ceil_div
 from exact8.runtime import Ref
+from exact8.sizes import quotient, same, same_shape
 
 
 @dataclass(slots=True, eq=False)
 class View:
-    """Like a NumPy array, but of memory that may exist only during a run. Strides are in bytes."""
+    """Like a NumPy array, but of memory that may exist only during a run. Strides are in bytes.
+
+    With open sizes, `is_dense` and `reshape` answer for all their values at once.
+    """
 
     ref: Ref
     dtype: DType
@@ -43,10 +47,19 @@ class View:
     def is_dense(self) -> bool:
         stride = self.dtype.itemsize
         for size, actual in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if size != 1 and actual != stride:
+            if not same(actual, stride) and not same(size, 1):
                 return False
             stride *= size
         return True
+
+    def is_same(self, other: View) -> bool:
+        """Whether both have the same element at each index."""
+        return (
+            (self.ref.buffer, self.dtype) == (other.ref.buffer, other.dtype)
+            and same(self.ref.offset, other.ref.offset)
+            and same_shape(self.shape, other.shape)
+            and same_shape(self.strides_in(self.shape), other.strides_in(self.shape))
+        )
 
     def scalar(self) -> Any:
         """The first element of memory that exists now."""
@@ -55,21 +68,17 @@ class View:
     def strides_in(self, shape: Shape) -> Shape:
         """Its strides when it is broadcast to `shape`."""
         extra = len(shape) - len(self.shape)
-        if extra >= 0 and self.shape == shape[extra:] and 1 not in self.shape:
-            return (0,) * extra + self.strides
         strides = [0] * extra
         for size, stride, wanted in zip(self.shape, self.strides, shape[max(extra, 0) :], strict=True):
-            if size != 1 and size != wanted:
+            if same(size, 1):
+                strides.append(0)
+            elif size == wanted:
+                strides.append(stride)
+            elif size == 1:
+                strides.append(0)
+            else:
                 raise ValueError(f"cannot broadcast shape {self.shape} to {shape}")
-            strides.append(0 if size == 1 else stride)
         return tuple(strides)
-
-    def matrix_offsets(self) -> Array:
-        """Where each matrix of the last two axes starts, in bytes."""
-        offsets = np.zeros((), np.int64)
-        for size, stride in zip(self.shape[:-2], self.strides, strict=False):
-            offsets = np.add.outer(offsets, np.arange(size) * stride)
-        return offsets
 
     def broadcast_to(self, shape: Shape) -> View:
         return View(self.ref, self.dtype, shape, self.strides_in(shape))
@@ -82,26 +91,74 @@ class View:
 
     def __getitem__(self, index: Sequence[slice]) -> View:
         """One slice for each axis."""
-        picked = [range(size)[part] for size, part in zip(self.shape, index, strict=True)]
-        pairs = list(zip(picked, self.strides, strict=True))
-        offset = sum(along.start * stride for along, stride in pairs if along)
-        strides = tuple(stride * (along.step if len(along) > 1 else 1) for along, stride in pairs)
-        return View(self.ref + offset, self.dtype, tuple(map(len, picked)), strides)
+        offset, shape, strides = 0, [], []
+        for size, stride, part in zip(self.shape, self.strides, index, strict=True):
+            start, count, step = picked(part, size)
+            offset += 0 if same(count, 0) else start * stride
+            shape.append(count)
+            strides.append(stride if same(count, 0) or same(count, 1) else stride * step)
+        return View(self.ref + offset, self.dtype, tuple(shape), tuple(strides))
 
-    def reshape(self, shape: Shape) -> View | None:
-        """None if the elements would have to move. The new shape has as many."""
-        if self.is_dense or not self.size:
+    def as_matrix(self) -> View | None:
+        """With all axes but the last as one, if its rows are evenly spaced."""
+        return self.reshape((math.prod(self.shape[:-1]), self.shape[-1]))
+
+    def reshape(self, shape: Shape, *, guarded: bool = False) -> View | None:
+        """None if the elements might have to move. The new shape has as many.
+
+        If `guarded`, it answers for the sizes at hand instead, and so may leave guards.
+        """
+        if guarded:
+            settle_unit_axes(self.shape)
+        if self.is_dense or same(self.size, 0):
             return View.dense(self.ref, self.dtype, shape)
         sizes, (steps,) = merge_axes(self.shape, [self.strides])
         runs, strides, left, stride = list(zip(sizes, steps, strict=True)), [], 1, 0
         for size in reversed(shape):
-            if left == 1 and size != 1:
+            if runs and same(left, 1) and not same(size, 1):
                 left, stride = runs.pop()
-            if left % size:
+            rest = quotient(left, size)
+            if rest is None and guarded and size and not left % size:
+                rest = left // size
+            if rest is None:
                 return None
             strides.append(stride)
-            left, stride = left // size, stride * size
+            left, stride = rest, stride * size
         return View(self.ref, self.dtype, shape, tuple(reversed(strides)))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def settle_unit_axes(sizes: Sequence[int]) -> None:
+    """Guard on which of them are 1, so that `same` knows."""
+    for size in sizes:
+        bool(size == 1)
+
+
+def picked(part: slice, size: int) -> tuple[int, int, int]:
+    """The first index, the number of them and the step that Python's slice takes from an axis."""
+    step = 1 if part.step is None else int(part.step)
+    if step == 0:
+        raise ValueError("a step is 0")
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(given: int | None, default: int) -> int:
+        if given is None:
+            return default
+        if given < 0:
+            return given + size if given + size >= lowest else lowest
+        return given if given <= highest else highest
+
+    ends = (lowest, highest) if step > 0 else (highest, lowest)
+    start, stop = position(part.start, ends[0]), position(part.stop, ends[1])
+    distance = stop - start if step > 0 else start - stop
+    if distance < 0:
+        return start, 0, step
+    if abs(step) > 1 and distance <= abs(step):  # The step may be too large to multiply a stride by.
+        return start, int(distance > 0), step
+    return start, ceil_div(distance, abs(step)), step
 
 
 def merge_axes(shape: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]:
@@ -109,10 +166,10 @@ def merge_axes(shape: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]:
     sizes: list[int] = []
     steps: list[list[int]] = []
     for axis, size in enumerate(shape):
-        if size == 1:
+        if same(size, 1):
             continue
         along = [tensor[axis] for tensor in strides]
-        if sizes and steps[-1] == [stride * size for stride in along]:
+        if sizes and same_shape(steps[-1], [stride * size for stride in along]):
             sizes[-1] *= size
             steps[-1] = along
         else:

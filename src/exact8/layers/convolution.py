@@ -16,10 +16,10 @@ from exact8.isa import Isa, current_isa
 from exact8.kernels.conv.convolution import ConvolutionWeights, pack_convolution
 from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Window
 from exact8.kernels.formula import stages
-from exact8.kernels.formula.elementwise import output_stage
 from exact8.kernels.formula.terms import Term
 from exact8.numerics import Array, Codes, Quantization
-from exact8.runtime import Ref, Step
+from exact8.plan.operations import Convolution, Stage
+from exact8.runtime import Ref
 
 from . import checks
 from .checks import BYTES, INT32, TensorInfo, TensorLike
@@ -89,7 +89,7 @@ class Conv2D(OutputOptions):
         return Layer(
             isa,
             {"x": problem.x.dtype} | ({"summand": problem.summand.codes.dtype} if problem.summand else {}),
-            lambda x, summand=None: _plan(isa, options._check(x, weight_info, problem.bias, summand), packed),
+            lambda x, summand=None: _plan(options._check(x, weight_info, problem.bias, summand), packed),
             description=f"Conv2D by {packed}",
             weight_bytes=packed.nbytes,
         )
@@ -159,13 +159,12 @@ def _check_window(
         window = replace(window, padding=(_pair("padding", vertical, 0), _pair("padding", horizontal, 0)))
     elif checks.choice("padding", padding.upper(), ("VALID", "SAME")) == "SAME":
         window = replace(window, padding=(window.same_padding(0, x.shape[1]), window.same_padding(1, x.shape[2])))
-    height, width = (window.out_size(axis, x.shape[1 + axis]) for axis in range(2))
-    if (height < 1 and x.shape[1]) or (width < 1 and x.shape[2]):
+    if (sides := window.result_sides(x.shape[1:3])) is None:
         raise ValueError(
             f"weights spans {window.span(0)} x {window.span(1)} pixels, "
             f"which does not fit in x of shape {x.shape} with its padding"
         )
-    return window, (max(height, 0), max(width, 0))
+    return window, sides
 
 
 def _two(name: str, value: Any) -> Sequence[Any]:
@@ -188,15 +187,10 @@ def _pack(isa: Isa, problem: _Problem, weights: Array, *, reused: bool) -> Convo
     return pack_convolution(isa, weights, zero_point, problem.groups, problem.window, problem.x.dtype, pixels)
 
 
-def _plan(isa: Isa, problem: _Problem, weights: ConvolutionWeights) -> Job:
+def _plan(problem: _Problem, weights: ConvolutionWeights) -> Job:
     sums = stages.add_bias(functools.partial(weights.exact_sums, problem.x.zero_point), problem.bound, problem.bias)
     scale = problem.x.scale * problem.weights.scale
     formula = stages.to_output(sums, scale, problem.output, problem.bias, problem.summand)
     images, out = argument_view(0, problem.x_info), argument_view(2 if problem.summand else 1, problem.result)
     padding = Ref.to(problem.x.zero_point.astype(problem.x.dtype))
-    stage = functools.cache(lambda: output_stage(isa, formula, out))
-
-    def steps(pixels: range, threads: int) -> list[Step]:
-        return [weights.step(isa, images, problem.window, padding, pixels, stage(), threads)]
-
-    return Job((problem.result,), steps)
+    return Job((problem.result,), [Convolution(images, problem.window, padding, weights, stage=Stage(formula, out))])

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from exact8.isa import current_isa
-from exact8.kernels.formula.elementwise import elementwise_step
 from exact8.kernels.formula.terms import Term
-from exact8.runtime import Step
+from exact8.plan.operations import Elementwise, Stage
 
 from .checks import TensorInfo, TensorLike
 from .layer import Job, Layer, argument_view
@@ -26,12 +25,7 @@ def formula_layer(description: str, check: Callable[..., Checked], inputs: Mappi
 
     def plan(*given: TensorInfo) -> Job:
         _, result, formula = check(*given)
-        out, columns = argument_view(len(given), result), result.shape[-1] if result.shape else 1
-
-        def steps(rows: range, threads: int) -> list[Step]:
-            return [elementwise_step(isa, formula, out, threads, range(rows.start * columns, rows.stop * columns))]
-
-        return Job((result,), steps)
+        return Job((result,), [Elementwise(stage=Stage(formula, argument_view(len(given), result)))])
 
     dtypes = {name: info.dtype for name, info in zip(inputs, infos, strict=True)}
     return Layer(isa, dtypes, plan, description=description)

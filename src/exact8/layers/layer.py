@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 
 from exact8.isa import Isa
 from exact8.kernels.view import View
-from exact8.numerics import Array, DType, Shape, row_count
-from exact8.runtime import Program, Step, argument, default_floats, resolve_threads
+from exact8.numerics import Array, DType, Shape, Span, row_count
+from exact8.plan.lowering import Lowering, lower
+from exact8.plan.operations import Operation
+from exact8.runtime import BoundProgram, Program, argument, default_floats, resolve_threads
 
 from . import checks
 from .checks import TensorInfo, TensorLike
@@ -51,9 +53,10 @@ class Job:
     """A layer's work for inputs of given shapes. Its program's arguments are the inputs, then the outputs."""
 
     outputs: tuple[TensorInfo, ...]
-    steps: Callable[[range, int], Sequence[Step]]
-    """For a window of rows, which is not empty, and a number of threads."""
+    operations: Sequence[Operation]
     temporaries: Sequence[int] = ()
+    rows_each: int = 1
+    """How many of the operations' rows make one of the result."""
 
 
 def argument_view(index: int, info: TensorInfo) -> View:
@@ -84,12 +87,13 @@ class Layer:
                 return plan(*map(TensorInfo, shapes, dtypes))
 
         @functools.lru_cache(_KEPT_PROGRAMS)
-        def program(window: range | None, threads: int, *shapes: Shape) -> Program:
+        def program(window: range | None, threads: int, *shapes: Shape) -> BoundProgram:
             work = job(*shapes)
             window = range(row_count(work.outputs[0].shape)) if window is None else window
             has_work = window and any(output.size for output in work.outputs)
-            steps = work.steps(window, threads) if has_work else []
-            return Program(steps, len(shapes) + len(work.outputs), threads, work.temporaries)
+            how = Lowering(isa, threads, Span(window.start * work.rows_each, window.stop * work.rows_each))
+            steps = [each.step for operation in work.operations if has_work for each in lower(operation, how)]
+            return Program(steps, len(shapes) + len(work.outputs), threads, work.temporaries).bind()
 
         self._job, self._program = job, program
 
@@ -200,7 +204,7 @@ def _window(rows: Rows, count: int) -> range:
     return range(start, checks.integer("the stop of rows", rows[1], start, count))
 
 
-def _run_into(program: Program, inputs: list[Array], outputs: Sequence[Array], window: range | None) -> None:
+def _run_into(program: BoundProgram, inputs: list[Array], outputs: Sequence[Array], window: range | None) -> None:
     """Kernels write straight to an output unless it is strided or could overlap an input."""
     targets = list(outputs)
     for index, output in enumerate(outputs):

@@ -11,14 +11,12 @@ from numpy.typing import ArrayLike
 
 from exact8.isa import Isa, current_isa
 from exact8.kernels.formula import stages
-from exact8.kernels.formula.elementwise import output_stage
-from exact8.kernels.matmul.gemm import gemm_step
-from exact8.kernels.matmul.operands import Activations, batch_planes
 from exact8.kernels.matmul.packing import PackedWeights, pack_weights
 from exact8.kernels.matmul.product import Product
 from exact8.kernels.view import View
 from exact8.numerics import MAX_RANK, Array, Codes, Quantization, Shape, row_count
-from exact8.runtime import Step, argument
+from exact8.plan.operations import MatrixProduct, Stage
+from exact8.runtime import argument
 
 from . import checks
 from .checks import BYTES, TensorInfo, TensorLike
@@ -71,7 +69,7 @@ class MatMul(OutputOptions):
         return Layer(
             isa,
             {"a": problem.a.dtype},
-            lambda a: _plan(isa, options._check(a, b_info, problem.bias), weights),
+            lambda a: _plan(options._check(a, b_info, problem.bias), weights),
             description=f"MatMul by {weights}",
             weight_bytes=weights.nbytes,
             transposes_input=self.transpose_a,
@@ -131,23 +129,14 @@ def _pack(isa: Isa, problem: _Problem, b: Array, *, reused: bool) -> PackedWeigh
     return pack_weights(isa, b.reshape(matrices, *problem.b_shape[-2:]), rows if reused else None)
 
 
-def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
+def _plan(problem: _Problem, weights: PackedWeights) -> Job:
     a_shape, (*b_batch, _, columns) = problem.a_shape, problem.b_shape
     shape = (*np.broadcast_shapes(a_shape[:-2], tuple(b_batch)), a_shape[-2], columns)
     product = Product.of(weights, (problem.a.dtype, problem.b.dtype), problem.b.zero_point, (*b_batch, 1, columns))
     sums = stages.add_bias(functools.partial(product.exact_sums, problem.a.zero_point), problem.bound, problem.bias)
     formula = stages.to_output(sums, problem.a.scale * problem.b.scale, problem.output, problem.bias)
     a = View.dense(argument(0), problem.a.dtype, a_shape)
-    stage = functools.cache(lambda: output_stage(isa, formula, View.dense(argument(1), problem.result.dtype, shape)))
+    stage = Stage(formula, View.dense(argument(1), problem.result.dtype, shape))
     # With a vector for b, the result's last axis is the product's rows.
-    per_row = row_count(shape) // max(row_count(problem.result.shape), 1)
-
-    def steps(window: range, threads: int) -> list[Step]:
-        rows = range(window.start * per_row, window.stop * per_row)
-        return [
-            gemm_step(
-                isa, Activations.matrix(a), product.operand, batch_planes(a, tuple(b_batch), rows), stage(), threads
-            )
-        ]
-
-    return Job((problem.result,), steps)
+    rows_each = row_count(shape) // max(row_count(problem.result.shape), 1)
+    return Job((problem.result,), [MatrixProduct(a, product.operand, tuple(b_batch), stage=stage)], (), rows_each)

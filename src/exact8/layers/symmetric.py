@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exact8.isa import Isa, current_isa
+from exact8.isa import current_isa
 from exact8.jit import F32
 from exact8.kernels.formula import stages
-from exact8.kernels.formula.elementwise import output_stage
 from exact8.kernels.formula.terms import Term
-from exact8.kernels.matmul.gemm import gemm_step
-from exact8.kernels.matmul.operands import Activations, batch_planes
 from exact8.kernels.matmul.packing import PackedWeights, pack_weights
 from exact8.kernels.matmul.product import Product
-from exact8.kernels.rows.symmetric import quantize_rows_step
 from exact8.kernels.view import View
 from exact8.numerics import Array, Codes, Quantization, row_count
-from exact8.runtime import Step, argument, temporary
+from exact8.plan.operations import MatrixProduct, RowQuantization, Stage
+from exact8.runtime import argument, temporary
 
 from . import checks
 from .checks import FLOAT16, FLOAT32, INT8, TensorInfo, TensorLike
@@ -50,12 +46,8 @@ class QuantizeSymmetric:
 
         def plan(x: TensorInfo) -> Job:
             values, scales = argument_view(0, _check_rows(x)), TensorInfo((row_count(x.shape),), dtype)
-            return Job(
-                (TensorInfo(x.shape, INT8), scales),
-                lambda rows, threads: [
-                    quantize_rows_step(isa, values, argument(1), argument_view(2, scales), rows, threads)
-                ],
-            )
+            quantization = RowQuantization(values, argument(1), argument_view(2, scales))
+            return Job((TensorInfo(x.shape, INT8), scales), [quantization])
 
         return Layer(isa, {"x": dtype}, plan, description="QuantizeSymmetric")
 
@@ -97,7 +89,7 @@ class HybridFullyConnected:
         return Layer(
             isa,
             {"x": problem.x.dtype},
-            lambda x: _plan(isa, options._check(x, weight_info, problem.bias), packed),
+            lambda x: _plan(options._check(x, weight_info, problem.bias), packed),
             description=f"HybridFullyConnected by {packed}",
             weight_bytes=packed.nbytes,
         )
@@ -117,7 +109,7 @@ class HybridFullyConnected:
         return _Problem(x, codes, check_bias(bias, channels, [x.dtype]), output, result)
 
 
-def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
+def _plan(problem: _Problem, weights: PackedWeights) -> Job:
     x, rows = argument_view(0, problem.x), row_count(problem.x.shape)
     codes = View.dense(temporary(0), INT8, (rows, weights.depth))
     scales = View.dense(temporary(1), FLOAT32, (rows, 1))
@@ -125,13 +117,8 @@ def _plan(isa: Isa, problem: _Problem, weights: PackedWeights) -> Job:
     value = product.exact_sums(np.zeros((), np.int64)).to(F32) * (Term.load(scales) * problem.weights.scale)
     formula = stages.finish(value if problem.bias is None else value + problem.bias, problem.output)
     out = View.dense(argument(1), x.dtype, (rows, weights.columns))
-    stage = functools.cache(lambda: output_stage(isa, formula, out))
-
-    def steps(window: range, threads: int) -> list[Step]:
-        planes = batch_planes(codes, (), window)
-        return [
-            quantize_rows_step(isa, x, codes.ref, scales, window, threads),
-            gemm_step(isa, Activations.matrix(codes), product.operand, planes, stage(), threads),
-        ]
-
-    return Job((problem.result,), steps, (codes.size, rows * FLOAT32.itemsize))
+    operations = (
+        RowQuantization(x, codes.ref, scales),
+        MatrixProduct(codes, product.operand, (), stage=Stage(formula, out)),
+    )
+    return Job((problem.result,), operations, (codes.size, rows * FLOAT32.itemsize))

@@ -1,20 +1,23 @@
-"""A list of steps that runs in one native call."""
+"""A list of steps that runs in one native call, once it is bound to sizes."""
 
 from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from exact8 import jit
 from exact8.jit import Kernel
 from exact8.numerics import Array, round_up
+from exact8.sizes import OpenSize
 
-from .arena import lay_out
+from .arena import largest, lay_out
 from .pool import POOL
-from .records import CACHE_LINE, Ref, address_of, record_bytes
+from .records import BOUND_RECORDS, CACHE_LINE, OpenRecord, Ref, address_of, record_bytes
 from .scheduler import MAX_TASKS, ProgramRecord, RunProgram, StepRecord
 from .slabs import huge_empty
 
@@ -22,14 +25,14 @@ SCRATCH_HEADER = CACHE_LINE
 """A task's scratch starts with a word that is -1 for a thread's first task of a step. The rest follows
 this many bytes in."""
 
-_FIRST_ARGUMENT = 1
+_WORKSPACE, _FIRST_ARGUMENT = BOUND_RECORDS + 1, BOUND_RECORDS + 2
 # A workspace is kept for the next run, unless it is so large that allocating it is no cost to
 # speak of beside the work.
 _MAX_KEPT_BYTES = 64 << 20
 
 
 def argument(index: int) -> Ref:
-    """The array that `Program.run` is given in this position."""
+    """The array that `BoundProgram.run` is given in this position."""
     return Ref(buffer=_FIRST_ARGUMENT + index)
 
 
@@ -58,36 +61,107 @@ _spare_workspaces: list[tuple[Ref, int]] = []
 
 
 class Program:
-    """Immutable, so any number of threads may run it at once."""
+    """Steps, and a template of the records that hold open sizes. It never changes."""
 
-    def __init__(self, steps: Sequence[Step], arguments: int, threads: int, temporaries: Sequence[int] = ()) -> None:
-        """`temporaries` has the size in bytes of each `temporary`."""
-        most_tasks = max((step.tasks for step in steps), default=0)
-        if most_tasks > MAX_TASKS:
-            raise ValueError(f"the operands are too large: one step has {most_tasks} tasks")
-        self._threads = max(1, min(threads, most_tasks))
+    def __init__(
+        self, steps: Sequence[Step], arguments: int, threads: int, temporaries: Sequence[int] = (),
+        placed: Mapping[int, Ref] | None = None,
+    ) -> None:  # fmt: skip
+        """`temporaries` has the size in bytes of each `temporary`. Those that are `placed` lie in an argument."""
+        placed = placed or {}
         records = [StepRecord(Ref.code(step.kernel), Ref.record(step.arguments), step.tasks) for step in steps]
-        self.buffers_of_steps = [tuple(record.arguments.reaches) for record in records]
-        uses = [[~buffer for buffer in reached if buffer < 0] for reached in self.buffers_of_steps]
+        self.buffers_of_steps = [record.arguments.reaches for record in records]
+        uses = [[~b for b in reached if b < 0 and ~b not in placed] for reached in self.buffers_of_steps]
         offsets, arena_bytes = lay_out(temporaries, uses)
-
         given = _FIRST_ARGUMENT + arguments
         table_bytes = round_up(8 * (given + len(offsets)), CACHE_LINE)
-        scratch_bytes = SCRATCH_HEADER + max((step.scratch_bytes for step in steps), default=0)
-        scratch_stride = round_up(scratch_bytes, 2 * CACHE_LINE)
-        self.workspace_bytes = table_bytes + arena_bytes + scratch_stride * self._threads
-        self._fields = ProgramRecord(
-            steps=Ref.record(records),
-            step_count=len(steps),
-            threads=self._threads,
-            scratch_offset=table_bytes + arena_bytes,
-            scratch_stride=scratch_stride,
-            temporary_offsets=Ref.record(table_bytes + offset for offset in offsets),
-            temporary_count=len(offsets),
-            given_count=given,
+        scratch_stride = round_up(SCRATCH_HEADER + largest([step.scratch_bytes for step in steps]), 2 * CACHE_LINE)
+
+        self.open_sizes: list[int] = []
+        """What `bind` needs the values of."""
+        self._places: dict[int, int] = {}
+        self._threads, self._step_count, self._given = threads, len(steps), given
+        self._extents = table_bytes + arena_bytes, scratch_stride, largest([step.tasks for step in steps])
+        self.include(self._extents)
+        places = [placed.get(index) or Ref(_WORKSPACE, table_bytes + offset) for index, offset in enumerate(offsets)]
+        self._tables = Ref.record(records), Ref.record(places) if places else Ref()
+        self._temporary_count = len(offsets)
+        if self._tables[0].buffer or self._tables[1].buffer:
+            self._link()
+
+    def include(self, sizes: Iterable[int]) -> None:
+        """Have `bind` ask for these sizes too, so that `values_of` knows them."""
+        for size in sizes:
+            if type(size) is OpenSize and size.serial not in self._places:
+                self._places[size.serial] = len(self.open_sizes)
+                self.open_sizes.append(size)
+
+    def values_of(self, sizes: Iterable[int], values: Sequence[int]) -> tuple[int, ...]:
+        return tuple([values[self._places[size.serial]] if type(size) is OpenSize else size for size in sizes])
+
+    def workspace_bytes(self, values: Sequence[int] = ()) -> int:
+        scratch_offset, scratch_stride, most_tasks = self.values_of(self._extents, values)
+        return scratch_offset + scratch_stride * max(1, min(self._threads, most_tasks))
+
+    def bind(self, values: Sequence[int] = ()) -> BoundProgram:
+        """For these values of `open_sizes`."""
+        scratch_offset, scratch_stride, most_tasks = self.values_of(self._extents, values)
+        if most_tasks > MAX_TASKS:
+            raise ValueError(f"the operands are too large: one step has {most_tasks} tasks")
+        words = None
+        if self._tables[0].buffer or self._tables[1].buffer:
+            words = self._template.copy()
+            words[self._open_words] = np.array([values[place] for place in self._in_words], np.int64)[self._choices]
+        steps, offsets = self._tables
+        threads = max(1, min(self._threads, most_tasks))
+        fields = ProgramRecord(
+            steps, self._step_count, threads, scratch_offset, scratch_stride, offsets, self._temporary_count,
+            self._given,
+        )  # fmt: skip
+        return BoundProgram(fields, words)
+
+    def _link(self) -> None:
+        """Lay the open records side by side."""
+        words: list[Any] = []
+        starts: dict[OpenRecord, int] = {}
+
+        def offset_of(ref: Ref) -> int:
+            record = ref.owner
+            assert isinstance(record, OpenRecord)
+            if record not in starts:
+                starts[record] = 8 * len(words)
+                words.extend(record.words)
+            return starts[record] + ref.offset
+
+        first, second = (Ref(ref.buffer, offset_of(ref), ref.owner) if ref.buffer else ref for ref in self._tables)
+        choices: dict[int, int] = {}
+        open_words: dict[int, int] = {}
+        for position, word in enumerate(words):  # The list grows meanwhile.
+            if type(word) is Ref:
+                word = words[position] = offset_of(word)
+            if type(word) is OpenSize:
+                self.include([word])
+                open_words[position] = choices.setdefault(self._places[word.serial], len(choices))
+                words[position] = 0
+        self._tables, self._template, self._in_words = (first, second), np.array(words, np.int64), list(choices)
+        self._open_words, self._choices = np.array([[*open_words], [*open_words.values()]], np.intp)
+
+
+class BoundProgram:
+    """Immutable, so any number of threads may run it at once."""
+
+    def __init__(self, fields: ProgramRecord, words: Array | None) -> None:
+        """`words` are its copy of the open records."""
+        self._words, self._address = words, 0 if words is None else address_of(words)
+        self.nbytes = 0 if words is None else words.nbytes
+        steps, offsets = (
+            Ref(0, self._address + ref.offset, ref.owner) if ref.buffer else ref
+            for ref in (fields.steps, fields.temporary_places)
         )
-        self._record = Ref.record(self._fields)
-        self._pack_buffers = struct.Struct(f"{given}Q").pack
+        self._fields = fields if words is None else fields._replace(steps=steps, temporary_places=offsets)
+        self._record, self._threads = Ref.record(self._fields), fields.threads
+        self._workspace_bytes = fields.scratch_offset + fields.scratch_stride * fields.threads
+        self._pack_buffers = struct.Struct(f"{fields.given_count}Q").pack
         self._run = jit.function(RunProgram(jit.host_architecture()))
 
     def run(self, arrays: Iterable[Array] = (), timings: list[float] | None = None) -> None:
@@ -99,10 +173,11 @@ class Program:
             workspace, size = _spare_workspaces.pop()
         except IndexError:
             size = -1
-        if size < self.workspace_bytes:
+        if size < self._workspace_bytes:
             workspace = Ref()  # Frees the smaller one first.
-            workspace, size = Ref.to(huge_empty(self.workspace_bytes)), self.workspace_bytes
-        given = self._pack_buffers(0, *map(address_of, arrays))
+            size = _room_to_grow(self._workspace_bytes)
+            workspace = Ref.to(huge_empty(size))
+        given = self._pack_buffers(0, self._address, workspace.offset, *map(address_of, arrays))
         if self._threads > 1:
             POOL.wake(self._threads)
         if timings is None:
@@ -120,3 +195,8 @@ class Program:
             start = time.perf_counter()
             self._run(record.offset, given, workspace.offset, POOL.address)
             timings.append(time.perf_counter() - start)
+
+
+def _room_to_grow(size: int) -> int:
+    """A sequence that grows would need new pages at every run. Those that are never touched cost nothing."""
+    return max(size, min(1 << (size - 1).bit_length(), _MAX_KEPT_BYTES))

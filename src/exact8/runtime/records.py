@@ -2,7 +2,8 @@
 
 A record is a NamedTuple of integers and addresses, laid out as 64-bit words. It is written once and
 shared by every run, so an address that differs between runs names a buffer, and each run brings its own
-table of where the buffers are.
+table of where the buffers are. A record that holds an open size is only a template: each set of sizes gets its own
+copy, in the buffer `BOUND_RECORDS`.
 """
 
 from __future__ import annotations
@@ -22,8 +23,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from exact8 import jit
 from exact8.jit import I64, Kernel, Pointer, Value
+from exact8.sizes import OpenSize
 
 CACHE_LINE = 64
+BOUND_RECORDS = 1
 
 
 def _address_reader() -> Callable[[NDArray[Any]], int]:
@@ -60,13 +63,15 @@ class Ref:
     @staticmethod
     def record(fields: Iterable[Any]) -> Ref:
         """Write integers, addresses and tuples of them, in order."""
-        words: list[int] = []
+        words: list[Any] = []
         refs: list[Ref] = []
         _flatten(fields, words, refs)
-        encoded = array.array("q", words)
         reaches = frozenset([ref.buffer for ref in refs if ref.buffer]).union(*[ref.reaches for ref in refs])
-        owners = (encoded, *[ref.owner for ref in refs if ref.owner is not None])
-        return Ref(0, encoded.buffer_info()[0], owners, reaches)
+        owners = [ref.owner for ref in refs if ref.owner is not None]
+        if BOUND_RECORDS in reaches or OpenSize in map(type, words):
+            return Ref(BOUND_RECORDS, 0, OpenRecord(words, owners), reaches)
+        encoded = array.array("q", words)
+        return Ref(0, encoded.buffer_info()[0], (encoded, *owners), reaches)
 
     def __add__(self, offset: int) -> Ref:
         return Ref(self.buffer, self.offset + offset, self.owner, self.reaches)
@@ -78,10 +83,19 @@ class Ref:
         raise TypeError("a prepared layer holds addresses in this process; configure it where it will run")
 
 
-def _flatten(fields: Iterable[Any], words: list[int], refs: list[Ref]) -> None:
+@dataclass(slots=True, eq=False)
+class OpenRecord:
+    """What a `Ref` into `BOUND_RECORDS` owns. Its offset counts from the start of this record."""
+
+    words: list[Any]
+    """Integers, open sizes, and a `Ref` in place of each offset of another such record."""
+    owners: list[object]
+
+
+def _flatten(fields: Iterable[Any], words: list[Any], refs: list[Ref]) -> None:
     for item in fields:
         if type(item) is Ref:
-            words += (item.buffer, item.offset)
+            words += (item.buffer, item if item.buffer == BOUND_RECORDS else item.offset)
             refs.append(item)
         elif isinstance(item, tuple):
             _flatten(item, words, refs)

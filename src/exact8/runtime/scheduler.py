@@ -40,13 +40,18 @@ class StepRecord(NamedTuple):
     task_count: int
 
 
+class _Place(NamedTuple):
+    address: Ref
+
+
 class ProgramRecord(NamedTuple):
     steps: Ref
     step_count: int
     threads: int
     scratch_offset: int
     scratch_stride: int
-    temporary_offsets: Ref
+    temporary_places: Ref
+    """A `Ref` for each, into the workspace or an argument."""
     temporary_count: int
     given_count: int
 
@@ -71,7 +76,7 @@ class RunProgram(_SchedulerKernel):
         for index in loop(0, program.given_count):
             (buffers + index).store_pointer((given.view(I64) + index).load_pointer())
         for index in loop(0, program.temporary_count):
-            (buffers + ~index).store_pointer(workspace + program.temporary_offsets.view(I64)[index])
+            (buffers + ~index).store_pointer(read(_Place, program.temporary_places, buffers, index).address)
         with default_float_control(self.architecture):
             for index in loop(0, program.step_count):
                 step = read(StepRecord, program.steps, buffers, index)

@@ -7,15 +7,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
+from exact8.kernels.view import picked
+from exact8.plan.memory import check_shape
 
 from ..model import Node
-from ..registry import operator
+from ..registry import Quantizations, operator
 from ..tracing import movement, products
 from ..tracing.convolution import convolution
 from ..tracing.quantized import Dequantized
-from ..tracing.tensor import FLOAT32, INT64, Tensor, require
-from ..tracing.trace import Trace, check_size
+from ..tracing.tensor import FLOAT32, Tensor, require
+from ..tracing.trace import Trace
 from ..tracing.windows import Slide, slides_of, window_of
 from .padding import surrounded
 
@@ -25,7 +26,7 @@ def _is_three_dimensional(node: Node) -> bool:
     return any(isinstance(values, tuple) and len(values) == 3 for values in lists)
 
 
-@operator("Conv", when=_is_three_dimensional)
+@operator("Conv", when=_is_three_dimensional, takes_codes=Quantizations.ANY)
 def conv_3d(
     x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
     group: int = 1, kernel_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
@@ -46,10 +47,9 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, slides: Sequence[Slide]
     slide, (batch, channels, depth, *plane) = slides[0], x.shape
     if (planes := slide.out_size(depth)) < 1:
         raise ValueError(f"its window does not fit in an input of shape {x.shape}")
-    check_size(INT64, (planes, slide.taps))
     x = surrounded(x, (batch, channels, depth + sum(slide.padding), *plane), (0, 0, slide.padding[0], 0, 0))
-    taps = np.arange(planes)[:, None] * slide.stride + np.arange(slide.taps) * slide.dilation
-    x = movement.gather(x, Tensor.constant(taps), 2).transpose((0, 2, 1, 3, 4, 5))
+    starts = Tensor.counting(planes, step=slide.stride).reshape((planes, 1))
+    x = movement.gather(x, starts + Tensor.counting(slide.taps, step=slide.dilation), 2).transpose((0, 2, 1, 3, 4, 5))
     x = x.reshape((batch * planes, channels * slide.taps, *plane))
 
     def merge_depth(part: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def _phases(slide: Slide, size: int, out_size: int) -> Iterator[_Phase]:
     for last_tap in range(max(slide.taps - period, 0), slide.taps):
         shift, first = divmod(last_tap * slide.dilation - slide.padding[0], slide.stride)
         ordinary = Slide(last_tap // period + 1, 1, slide.dilation // common)
-        count = len(range(first, out_size, slide.stride))
+        count = picked(slice(first, None, slide.stride), max(out_size, 0))[1]
         start, end = -shift, count + ordinary.span - 1 - shift
         if count and max(start, 0) < min(end, size):
             ordinary = ordinary._replace(padding=(max(-start, 0), max(end - size, 0)))
@@ -101,7 +101,7 @@ def _phases(slide: Slide, size: int, out_size: int) -> Iterator[_Phase]:
             )
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", takes_codes=Quantizations.ANY)
 def conv_transpose(
     x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
     group: int = 1, kernel_shape: Sequence[int] = (), output_padding: Sequence[int] = (),
@@ -129,7 +129,7 @@ def conv_transpose(
         out_sizes.append(out_size)
         phases.append(list(_phases(slide, size, out_size)))
     shape = (x.shape[0], channels, *out_sizes)
-    check_size(FLOAT32, shape)
+    check_shape(shape)
 
     def outputs_first(part: Tensor) -> Tensor:
         groups = group if part.shape[0] > 1 else 1

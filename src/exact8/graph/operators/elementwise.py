@@ -10,7 +10,7 @@ import numpy as np
 from exact8.numerics import Array
 
 from ..model import quoted
-from ..registry import operator
+from ..registry import Quantizations, operator
 from ..tracing import quantized
 from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, require
 from .dtypes import dtype_of
@@ -69,12 +69,12 @@ for _function, _table in ((_unary, _UNARY), (_binary, _BINARY)):
         operator(_op, elementwise=True)(functools.partial(_function, *_arguments))
 
 
-@operator("Add", elementwise=True)
+@operator("Add", elementwise=True, takes_codes=Quantizations.ANY)
 def add(a: Tensor, b: Tensor) -> Tensor:
     return quantized.add(_of_kind("fiu", a), b)
 
 
-@operator("Mul", elementwise=True)
+@operator("Mul", elementwise=True, takes_codes=Quantizations.ANY)
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     return quantized.multiply(_of_kind("fiu", a), b)
 
@@ -159,6 +159,8 @@ def _known_bound(bound: Tensor | None, default: float) -> float | None:
 
 @operator("Clip", elementwise=True)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    if isinstance(x, quantized.Scaled | quantized.Dequantized):  # Known bounds are applied with another rounding.
+        low, high = low and low.pinned(), high and high.pinned()
     least, most = _known_bound(low, -math.inf), _known_bound(high, math.inf)
     if x.dtype == FLOAT32 and least is not None and most is not None:
         return quantized.clamp(x, least, most)

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
+from exact8.kernels.view import inverse
 from exact8.numerics import Array, Shape
+from exact8.sizes import same
 
 from ..model import quoted
-from ..registry import operator
+from ..registry import Sizes, operator
 from ..tracing import movement
 from ..tracing.quantized import on_codes
 from ..tracing.tensor import BOOL, INT64, Tensor, apply, normalize_axis
-from ..tracing.trace import check_size, inverse
 from .shape import integers, scalar
 
 
 def counting(length: int, axes_after: int = 0, step: int = 1) -> Tensor:
     """0, step, 2 * step and so on, along an axis that has this many after it."""
-    check_size(INT64, (length,))
-    return Tensor.constant((np.arange(length, dtype=np.int64) * step).reshape(length, *(1,) * axes_after))
+    return Tensor.counting(length, step=step).reshape((length, *(1,) * axes_after))
 
 
 def _offsets(indices: Tensor, shape: Shape, axis: int) -> Tensor:
@@ -39,7 +37,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     check_element_indices(x.shape, indices.shape, axis)
     offsets = _offsets(indices, x.shape, axis)
     for at, size in enumerate(indices.shape):
-        if at != axis and size > 1:
+        if at != axis and not same(size, 1):
             offsets += counting(size, x.rank - 1 - at, math.prod(x.shape[at + 1 :]))
     return movement.gather(x.reshape((x.size,)), offsets, 0)
 
@@ -84,9 +82,9 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 
 @operator("Tile")
-def tile(x: Tensor, repeats: Array) -> Tensor:
+def tile(x: Tensor, repeats: Sizes) -> Tensor:
     counts = integers("repeats", repeats)
-    if len(counts) != x.rank or min(counts, default=0) < 0:
+    if len(counts) != x.rank or any(count < 0 for count in counts):
         raise ValueError(f"repeats {counts} do not fit shape {x.shape}")
     pairs = list(zip(counts, x.shape, strict=True))
     single, repeated = tuple(n for size in x.shape for n in (1, size)), tuple(n for pair in pairs for n in pair)

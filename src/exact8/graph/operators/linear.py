@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from exact8.numerics import Shape
 
-from ..registry import operator
+from ..registry import Quantizations, operator
 from ..tracing import quantized
 from ..tracing.convolution import convolution
 from ..tracing.matmul import matmul
@@ -15,7 +15,7 @@ from ..tracing.tensor import Tensor, broadcast_shapes
 from ..tracing.windows import slides_of, window_of
 
 
-@operator("MatMul")
+@operator("MatMul", takes_codes=Quantizations.ANY)
 def matmul_(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b)
 
@@ -25,7 +25,7 @@ def _check_summand(c: Tensor | None, shape: Shape) -> None:
         raise ValueError(f"C has shape {c.shape}, which does not broadcast to {shape}")
 
 
-@operator("Gemm")
+@operator("Gemm", takes_codes=Quantizations.ANY)
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
     transB: int = 0,
@@ -43,7 +43,7 @@ def gemm(
     return quantized.add(quantized.times(matmul(a, b), alpha), quantized.times(c, beta))
 
 
-@operator("Gemm", when=lambda node: node.opset >= 29)
+@operator("Gemm", when=lambda node: node.opset >= 29, takes_codes=Quantizations.ANY)
 def stacked_gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0,
     transB: int = 0,
@@ -60,7 +60,7 @@ def stacked_gemm(
     return gemm(a.reshape((rows, a.shape[-1])), b, c, alpha=alpha, beta=beta, transB=transB).reshape(shape)
 
 
-@operator("Conv")
+@operator("Conv", takes_codes=Quantizations.ANY)
 def conv(
     x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
     group: int = 1, kernel_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from exact8.numerics import Array, Shape
+from exact8.plan.memory import check_shape
+from exact8.sizes import same, same_shape
 
 from ..model import quoted
-from ..registry import operator
+from ..registry import Sizes, operator
 from ..tracing import movement
-from ..tracing.quantized import Dequantized
+from ..tracing.quantized import Dequantized, Scaled
 from ..tracing.tensor import INT64, Tensor
-from ..tracing.trace import check_size
 from .shape import distinct_axes, integers
 
 
 @operator("Pad")
 def pad(
-    x: Tensor, pads: Array, value: Tensor | None = None, axes: Array | None = None, *, mode: str = "constant"
+    x: Tensor, pads: Sizes, value: Tensor | None = None, axes: Array | None = None, *, mode: str = "constant"
 ) -> Tensor:
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise ValueError(f"mode is {quoted(mode)}")
@@ -30,16 +32,16 @@ def pad(
     for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
         margins[axis] = before, after
     shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
-    check_size(x.dtype, shape)
-    if min(amounts, default=0) < 0:
+    check_shape(shape)
+    if any(amount < 0 for amount in amounts):
         x = x[[slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, margins, strict=True)]]
-    starts = [max(before, 0) for before, _ in margins]
+    starts = [before if before >= 0 else 0 for before, _ in margins]
     if mode == "constant":
         return surrounded(x, shape, starts, value)
     for axis, (size, start) in enumerate(zip(shape, starts, strict=True)):
-        if size != x.shape[axis]:
-            check_size(INT64, (size,))
-            x = movement.gather(x, Tensor.constant(_sources(np.arange(size) - start, x.shape[axis], mode)), axis)
+        if not same(size, x.shape[axis]):
+            sources = Tensor.table(INT64, (size,), functools.partial(_sources, mode), size, start, x.shape[axis])
+            x = movement.gather(x, sources, axis)
     return x
 
 
@@ -47,8 +49,9 @@ def surrounded(x: Tensor, shape: Shape, starts: Sequence[int], value: Tensor | N
     """A tensor of this shape that holds `x` from `starts` on, and elsewhere `value`, or 0."""
     if value is not None and value.size and (value.size != 1 or value.dtype != x.dtype):
         raise TypeError(f"the value must be one {x.dtype}, not {value.dtype} of shape {value.shape}")
-    if shape == x.shape:
+    if same_shape(shape, x.shape) or (isinstance(x, Scaled | Dequantized) and shape == x.shape):
         return x
+    value = value.pinned() if value and isinstance(x, Dequantized) else value
     value = value.reshape(()) if value is not None and value.size else Tensor.constant(0, x.dtype)
     if isinstance(x, Dequantized) and x.is_per_tensor and value.value is not None and value.value == 0:
         return x.with_codes(surrounded(x.codes, shape, starts, x.zero_point))
@@ -62,12 +65,13 @@ def surrounded(x: Tensor, shape: Shape, starts: Sequence[int], value: Tensor | N
     return movement.assemble(shape, [(inner, x), *pieces] if x.size else pieces, x.natural_order())
 
 
-def _sources(positions: Array, length: int, mode: str) -> Array:
-    if not length:
+def _sources(mode: str, size: int, start: int, length: int) -> Array:
+    positions = np.arange(size) - start
+    if size and not length:
         raise ValueError("an axis of length 0 can only be padded with a constant")
     if mode == "edge":
         return np.asarray(np.clip(positions, 0, length - 1))
     if mode == "wrap":
-        return positions % length
+        return positions % max(length, 1)
     period = max(2 * length - 2, 1)
     return np.asarray(np.minimum(positions % period, -positions % period))

@@ -12,12 +12,13 @@ import numpy as np
 from exact8.jit import Type
 from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import INT32_MAX, Array, Shape
+from exact8.plan.memory import check_size
+from exact8.sizes import minimum, one_if_at_least, same_shape
 
 from ..registry import operator
 from ..tracing import reductions
-from ..tracing.quantized import Affine, Dequantized, Scaled
-from ..tracing.tensor import FLOAT32, INT32, INT64, Tensor, require
-from ..tracing.trace import check_size
+from ..tracing.quantized import Affine, Dequantized, Scaled, Varying
+from ..tracing.tensor import BOOL, FLOAT32, INT32, INT64, Tensor, apply, require
 from ..tracing.windows import Slide, pool, slides_of
 
 
@@ -27,15 +28,19 @@ def largest(x: Tensor, take: Callable[[Tensor, Reduction], Tensor]) -> Tensor:
     return take(x.plain(), Reduction.MAX)
 
 
-def average(x: Tensor, take: Callable[[Tensor, Reduction], Tensor], taken: Array, divisor: Array) -> Tensor:
-    """`take` sums `taken` elements for each result."""
+def average(
+    x: Tensor, take: Callable[[Tensor, Reduction], Tensor], taken: Tensor, divisor: Tensor, most: int
+) -> Tensor:
+    """`take` sums `taken` elements for each result, and never more than `most`."""
     require(FLOAT32, x)
     if isinstance(x, Dequantized) and x.is_per_tensor and x.codes.dtype.itemsize == 1:
         scale, zero_point = x.scale.value, x.zero_point.value
-        if scale is not None and zero_point is not None and taken.max(initial=0) * 255 <= INT32_MAX:
-            steps = take(x.codes, Reduction.SUM) - Tensor.constant(taken * int(zero_point), INT32)
-            return Scaled(Affine(((steps, np.float64(scale) / divisor),)))
-    return take(x.plain(), Reduction.SUM) / Tensor.constant(divisor, FLOAT32)
+        if scale is not None and zero_point is not None and most * 255 <= INT32_MAX:
+            steps = take(x.codes, Reduction.SUM) - (taken * int(zero_point)).to(INT32)
+            step = np.float64(scale) / divisor.to(np.float64)
+            bounds = abs(float(scale)) / INT32_MAX, abs(float(scale))
+            return Scaled(Affine(((steps, Varying(step, *bounds) if step.value is None else step.value),)))
+    return take(x.plain(), Reduction.SUM) / divisor.to(FLOAT32)
 
 
 def with_ceiling(slides: Sequence[Slide], sizes: Shape) -> list[Slide]:
@@ -44,8 +49,8 @@ def with_ceiling(slides: Sequence[Slide], sizes: Shape) -> list[Slide]:
     for slide, size in zip(slides, sizes, strict=True):
         before, after = slide.padding
         extra = -(size + before + after - slide.span) % slide.stride
-        is_kept = extra and slide.out_size(size) * slide.stride < size + before
-        result.append(slide._replace(padding=(before, after + extra)) if is_kept else slide)
+        is_kept = one_if_at_least(size + before - 1, slide.out_size(size) * slide.stride)
+        result.append(slide._replace(padding=(before, after + extra * is_kept)))
     return result
 
 
@@ -97,20 +102,32 @@ def average_pool(
 ) -> Tensor:  # fmt: skip
     declared, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
     slides = with_ceiling(declared, sizes) if ceil_mode else declared
-    check_size(INT64, tuple(max(s.out_size(size), 0) for s, size in zip(slides, sizes, strict=True)))
-    taken = _taps_within(slides, sizes, [(0, 0)] * len(sizes))
-    divisor = _taps_within(slides, sizes, [slide.padding for slide in declared]) if count_include_pad else taken
-    return average(x, lambda values, reduction: pool(values, slides, reduction), taken, np.maximum(divisor, 1))
+    taken = taps_within(slides, sizes, [(0, 0)] * len(sizes))
+    divisor = taps_within(slides, sizes, [slide.padding for slide in declared]) if count_include_pad else taken
+    divisor = apply("where", apply("equal", divisor, 0, dtype=BOOL), 1, divisor, mixed=True)
+    most = math.prod(minimum(slide.taps, size) for slide, size in zip(slides, sizes, strict=True))
+    return average(x, lambda values, reduction: pool(values, slides, reduction), taken, divisor, most)
 
 
-def _taps_within(slides: Sequence[Slide], sizes: Shape, margins: Sequence[tuple[int, int]]) -> Array:
+def taps_within(slides: Sequence[Slide], sizes: Shape, margins: Sequence[tuple[int, int]]) -> Tensor:
     """For each window, how many taps fall on the input or its margins."""
-    counts = []
-    for slide, size, (before, after) in zip(slides, sizes, margins, strict=True):
-        starts = np.arange(slide.out_size(size)) * slide.stride - slide.padding[0]
-        first, end = (np.clip(-((starts - edge) // slide.dilation), 0, slide.taps) for edge in (-before, size + after))
-        counts.append(end - first)
-    return np.asarray(functools.reduce(np.multiply.outer, counts))
+    counts = Tensor.constant(1, INT64)
+    for axis, (slide, size, margin) in enumerate(zip(slides, sizes, margins, strict=True)):
+        if same_shape(slide.padding, margin):
+            counts = counts * slide.taps
+        else:
+            shape = (max(slide.out_size(size), 0), *(1,) * (len(slides) - 1 - axis))
+            along = functools.partial(_taps_along, *slide[:3])
+            counts = counts * Tensor.table(INT64, shape, along, shape[0], slide.padding[0], size, *margin)
+    return counts
+
+
+def _taps_along(
+    taps: int, stride: int, dilation: int, windows: int, padding: int, size: int, before: int, after: int
+) -> Array:
+    starts = np.arange(windows) * stride - padding
+    first, end = (np.clip(-((starts - edge) // dilation), 0, taps) for edge in (-before, size + after))
+    return np.asarray(end - first)
 
 
 @operator("GlobalAveragePool")
@@ -124,7 +141,6 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 
 def mean_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    count = np.prod([x.shape[axis] for axis in axes], dtype=np.int64)
-    return average(
-        x, lambda values, reduction: reductions.reduce(values, axes, reduction), np.array(count), np.array(count)
-    )
+    count = math.prod([x.shape[axis] for axis in axes])
+    counts = Tensor.constant(count, INT64)
+    return average(x, lambda values, reduction: reductions.reduce(values, axes, reduction), counts, counts, count)

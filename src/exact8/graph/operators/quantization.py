@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from exact8.kernels.rows.dynamic import RANGES_BYTES, dynamic_quantize_steps
-from exact8.kernels.rows.symmetric import DivideRows, quantize_rows_step
+from exact8.kernels.rows.dynamic import RANGES_BYTES
+from exact8.kernels.rows.symmetric import DivideRows
 from exact8.numerics import DType, Shape, ceil_div
+from exact8.plan.operations import RangeQuantization, RowQuantization
 
 from ..registry import operator
 from ..tracing import movement, quantized
@@ -18,7 +19,7 @@ from ..tracing.matmul import integer_matmul
 from ..tracing.products import IntegerOperand
 from ..tracing.quantized import Dequantized
 from ..tracing.tensor import FLOAT32, UINT8, Tensor, normalize_axis, require
-from ..tracing.trace import Label, Trace
+from ..tracing.trace import Trace
 from ..tracing.windows import slides_of, window_of
 from .dtypes import dtype_of
 
@@ -29,7 +30,7 @@ def zero_point_or_default(zero_point: Tensor | None, dtype: DType) -> Tensor:
 
 def laid_along(parameter: Tensor, shape: Shape, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point, shaped to broadcast against a tensor of this shape."""
-    if parameter.size == 1 and (parameter.rank <= 1 or block_size):
+    if (parameter.rank <= 1 or block_size) and parameter.size == 1:
         return parameter.reshape(())
     axis = normalize_axis(axis, len(shape))
     if block_size > 0:
@@ -52,7 +53,7 @@ def quantize(
     return quantized.quantize(x.to(FLOAT32), *parameters)
 
 
-@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", elementwise=True)
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", elementwise=True, makes_codes=True)
 def dequantize(
     x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0,
@@ -73,21 +74,17 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         trace.allocate(FLOAT32, ()),
         trace.allocate(UINT8, ()),
     )
-    results = codes.ref, scale.ref, zero_point.ref
-    steps = dynamic_quantize_steps(trace.isa, values.ref, x.size, ranges.ref, results, trace.threads)
-    for step, name in zip(steps, ("find range", "quantize to range"), strict=True):
-        trace.add(step, Label(name, "int8"))
+    trace.add(RangeQuantization(values, ranges.ref, (codes.ref, scale.ref, zero_point.ref)))
     return Tensor.of(codes), Tensor.of(scale), Tensor.of(zero_point)
 
 
 @operator("exact8.QuantizeRows")
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     require(FLOAT32, x)
-    trace, rows = Trace.current(), range(math.prod(x.shape[: normalize_axis(-1, x.rank)]))
+    trace, rows = Trace.current(), math.prod(x.shape[: normalize_axis(-1, x.rank)])
     values, codes, scales = x.dense(), trace.allocate(UINT8, x.shape), trace.allocate(FLOAT32, (*x.shape[:-1], 1))
     if rows:
-        step = quantize_rows_step(trace.isa, values, codes.ref, scales, rows, trace.threads, DivideRows)
-        trace.add(step, Label("quantize rows", "int8"))
+        trace.add(RowQuantization(values, codes.ref, scales, DivideRows))
     return Tensor.of(codes), Tensor.of(scales)
 
 

@@ -1,23 +1,24 @@
-"""Resize, one axis at a time. Positions and weights are worked out while planning."""
+"""Resize, one axis at a time. Positions and weights are tables that NumPy makes from the sizes."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from exact8.kernels.rows.reduction import Reduction
-from exact8.numerics import Array
+from exact8.numerics import Array, DType, Shape
+from exact8.plan.memory import check_shape, check_size
+from exact8.sizes import derived, is_open, typical
 
 from ..model import quoted
-from ..registry import operator
+from ..registry import Sizes, operator
 from ..tracing.movement import gather
 from ..tracing.reductions import reduce
-from ..tracing.tensor import FLOAT32, INT64, Tensor, apply
-from ..tracing.trace import check_size
+from ..tracing.tensor import BOOL, FLOAT32, INT64, Tensor, apply
 from .shape import distinct_axes, integers
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -63,10 +64,71 @@ class _Axis(NamedTuple):
                 return start * last + x * (end - start) * last / (self.new_length - 1)
         raise ValueError(f"coordinate_transformation_mode is {quoted(transform)}")
 
+    def table(self, dtype: DType, outer: Shape, function: Callable[[_Axis], Array]) -> Tensor:
+        """An array [*outer, new length] that `function` makes, once this axis has its sizes."""
+        number, region, scale = self.number, self.region, None if is_open(*self.scale) else self.scale
+
+        def make(length: int, new_length: int, *open_scale: int) -> Array:
+            return function(_Axis(number, length, new_length, scale or (open_scale[0], open_scale[1]), region))
+
+        sizes: Any = () if scale else self.scale
+        return Tensor.table(dtype, (*outer, self.new_length), make, self.length, self.new_length, *sizes)
+
+
+class _Method(NamedTuple):
+    transform: str
+    mode: str
+    rounding: str
+    cubic_coefficient: float
+    excludes_outside: int
+
+    def rounded(self, axis: _Axis) -> Array:
+        """Scales and regions are float32, so the digits beyond are no reason to fall short of an element."""
+        positions = axis.positions(self.transform)
+        return positions.astype(np.float32).astype(np.float64) if axis.length < 1 << 22 else positions
+
+    def beyond(self, axis: _Axis) -> Array:
+        rounded = self.rounded(axis)
+        return (rounded < 0) | (rounded > axis.length - 1)
+
+    def nearest(self, axis: _Axis) -> Array:
+        return np.asarray(np.clip(_ROUNDINGS[self.rounding](self.rounded(axis)), 0, axis.length - 1))
+
+    def reach(self, stretch: float) -> int:
+        return math.ceil((2 if self.mode == "cubic" else 1) / stretch)
+
+    def taps(self, stretch: float, axis: _Axis) -> Array:
+        """Beyond its ends, an axis repeats its edge."""
+        return np.asarray(np.clip(self._around(stretch, axis)[0], 0, axis.length - 1))
+
+    def weights(self, stretch: float, axis: _Axis) -> Array:
+        taps, positions = self._around(stretch, axis)
+        distance = np.abs(taps - positions) * stretch
+        is_cubic = self.mode == "cubic"
+        weights = cubic_weights(distance, self.cubic_coefficient) if is_cubic else np.maximum(1 - distance, 0)
+        if self.excludes_outside:
+            weights = weights * ((taps >= 0) & (taps < axis.length))
+        return np.asarray(weights / sum(weights))
+
+    def _around(self, stretch: float, axis: _Axis) -> tuple[Array, Array]:
+        """The taps around each position, as [taps, positions], and the positions."""
+        positions, reach = axis.positions(self.transform), self.reach(stretch)
+        if self.transform == "tf_crop_and_resize" and self.beyond(axis).any():
+            positions = np.clip(positions, 0, axis.length - 1)
+        check_size(INT64, (_TABLES, 2 * reach, positions.size))
+        return np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None], positions
+
+
+def _shrinking_first(only_copies: bool, a: _Axis, b: _Axis) -> int:
+    """That keeps what lies between small. Of equals, the last axis has the shortest runs to copy."""
+    difference = a.new_length * b.length - b.new_length * a.length
+    difference = typical(difference) if only_copies else difference  # The order of blends decides their bits.
+    return b.number - a.number if difference == 0 else -1 if difference < 0 else 1
+
 
 @operator("Resize")
 def resize(
-    x: Tensor, roi: Array | None = None, scales: Array | None = None, sizes: Array | None = None, *,
+    x: Tensor, roi: Array | None = None, scales: Array | None = None, sizes: Sizes | None = None, *,
     antialias: int = 0, axes: Sequence[int] | None = None, coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
@@ -80,31 +142,30 @@ def resize(
     new_lengths, factors = _targets(lengths, regions, scales, sizes, keep_aspect_ratio_policy)
     resized = list(map(_Axis, along, lengths, new_lengths, factors, regions))
     shape = tuple(new_lengths[along.index(axis)] if axis in along else size for axis, size in enumerate(x.shape))
-    check_size(dtype, shape)
+    check_shape(shape)
     if not math.prod(shape):
-        return Tensor.constant(np.zeros(shape, dtype))
+        return Tensor.constant(0, dtype).broadcast_to(shape)
     if not x.size:
         raise ValueError(f"cannot resize an empty tensor of shape {x.shape} to {shape}")
 
+    method = _Method(coordinate_transformation_mode, mode, nearest_mode, cubic_coeff_a, exclude_outside)
+    changed = [
+        axis for axis in resized if is_cropped or axis.length != axis.new_length or axis.scale[0] != axis.scale[1]
+    ]
+    _Axis(0, 1, 1, (1, 1), (0, 1)).positions(method.transform)  # Checks its name.
     outside = []
-    # Shrinking first keeps what lies between small. Of equals, the last axis has the shortest runs to copy.
-    for axis in sorted(resized, key=lambda axis: (axis.new_length / axis.length, -axis.number)):
-        positions = axis.positions(coordinate_transformation_mode)
-        if axis.scale[0] == axis.scale[1] and not is_cropped and axis.length == axis.new_length:
-            continue
-        # Scales and regions are float32, so the digits beyond are no reason to fall short of an element.
-        rounded = positions.astype(np.float32).astype(np.float64) if axis.length < 1 << 22 else positions
-        if is_cropped and (beyond := (rounded < 0) | (rounded > axis.length - 1)).any():
-            outside.append(_laid_along(beyond, axis.number, x.rank))
-            positions = np.clip(positions, 0, axis.length - 1)
+    for axis in sorted(changed, key=functools.cmp_to_key(functools.partial(_shrinking_first, mode == "nearest"))):
+        if is_cropped:
+            outside.append(_laid_along(axis.table(BOOL, (), method.beyond), axis.number, x.rank))
         if mode == "nearest":
-            x = _take(x, _ROUNDINGS[nearest_mode](rounded), axis.number)
+            x = _take(x, axis.table(INT64, (), method.nearest), axis.number)
         else:
-            stretch = min(axis.scale[0] / axis.scale[1], 1) if antialias else 1
-            taps, weights = _filter(positions, stretch, cubic_coeff_a if mode == "cubic" else None)
-            if exclude_outside:
-                weights = weights * ((taps >= 0) & (taps < axis.length))
-            x = _blend(x if x.dtype.kind == "f" else x.to(FLOAT32), taps, weights / sum(weights), axis.number)
+            x, stretch = x if x.dtype.kind == "f" else x.to(FLOAT32), 1.0
+            if antialias and axis.scale[0] < axis.scale[1]:
+                stretch = axis.scale[0] / axis.scale[1]
+            count = (2 * method.reach(stretch),)
+            taps = axis.table(INT64, count, functools.partial(method.taps, stretch))
+            x = _blend(x, taps, axis.table(x.dtype, count, functools.partial(method.weights, stretch)), axis.number)
     for mask in outside:
         x = apply("where", mask, extrapolation_value, x, mixed=True)
     if x.dtype != dtype:
@@ -130,27 +191,24 @@ def _targets(
     if given[0] is scales:
         if not np.all((given[0] > 0) & np.isfinite(given[0])):
             raise ValueError(f"scales {given[0].tolist()} must be positive and finite")
-        spans = np.array([n * (end - start) for n, (start, end) in zip(lengths, regions, strict=True)], np.float32)
-        return [int(n) for n in spans * given[0]], [(scale, 1) for scale in given[0].tolist()]
+        factors = given[0].tolist()
+        return list(map(_scaled, lengths, regions, given[0])), [(scale, 1) for scale in factors]
     wanted = integers("sizes", given[0])
     fractions: list[tuple[float, float]] = list(zip(wanted, lengths, strict=True))
     if policy == "stretch":
         return wanted, fractions
     if policy not in ("not_larger", "not_smaller"):
         raise ValueError(f"keep_aspect_ratio_policy is {quoted(policy)}")
+    lengths, fractions = list(map(int, lengths)), [(int(up), int(down)) for up, down in fractions]
     up, down = (min if policy == "not_larger" else max)(fractions, key=lambda pair: pair[0] / max(pair[1], 1))
     return [math.floor(length * up / max(down, 1) + 0.5) for length in lengths], [(up, down)] * len(lengths)
 
 
-def _filter(positions: Array, stretch: float, cubic_coefficient: float | None) -> tuple[Array, Array]:
-    """The taps around each position and their weights, both [taps, positions]."""
-    reach = math.ceil((1 if cubic_coefficient is None else 2) / stretch)
-    check_size(INT64, (_TABLES, 2 * reach, positions.size))
-    taps = np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.abs(taps - positions) * stretch
-    if cubic_coefficient is None:
-        return taps, np.maximum(1 - distance, 0)
-    return taps, cubic_weights(distance, cubic_coefficient)
+def _scaled(length: int, region: tuple[float, float], scale: Any) -> int:
+    span = region[1] - region[0]
+    if span == 1 and scale % 1 == 0 and length * int(scale) <= 1 << 24:  # Exact, and other sizes can equal it.
+        return length * int(scale)
+    return derived(lambda size: int(min(np.float32(size * span) * scale, 2.0**63)), length)
 
 
 def cubic_weights(distance: Array, a: float) -> Array:
@@ -160,23 +218,27 @@ def cubic_weights(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
-def _take(x: Tensor, taps: Array, axis: int) -> Tensor:
-    """Beyond its ends, an axis repeats its edge."""
-    indices = np.clip(taps, 0, x.shape[axis] - 1).astype(np.int64)
-    return x if np.array_equal(indices, np.arange(x.shape[axis])) else gather(x, Tensor.constant(indices), axis)
+def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    known = indices.value
+    is_all = known is not None and known.shape == (x.shape[axis],) and np.array_equal(known, np.arange(known.size))
+    return x if is_all else gather(x, indices, axis)
 
 
-def _laid_along(values: Array, axis: int, rank: int) -> Tensor:
-    return Tensor.constant(values.reshape(*values.shape, *(1,) * (rank - 1 - axis)))
+def _laid_along(values: Tensor, axis: int, rank: int) -> Tensor:
+    return values.reshape((*values.shape, *(1,) * (rank - 1 - axis)))
 
 
-def _blend(x: Tensor, taps: Array, weights: Array, axis: int) -> Tensor:
+def _blend(x: Tensor, taps: Tensor, weights: Tensor, axis: int) -> Tensor:
     x.settle()
-    weights = weights.astype(x.dtype)
-    if len(taps) > _MAX_FUSED_TAPS:
+    if taps.shape[0] > _MAX_FUSED_TAPS:
         total = reduce(_take(x, taps, axis) * _laid_along(weights, axis, x.rank), [axis], Reduction.SUM)
         return total.reshape(total.shape[:axis] + total.shape[axis + 1 :])
+
+    def row(table: Tensor, index: int) -> Tensor:
+        return table.along(0, slice(index, index + 1)).reshape(table.shape[1:])
+
     (first, weight), *others = [
-        (_take(x, tap, axis), _laid_along(weight, axis, x.rank)) for tap, weight in zip(taps, weights, strict=True)
+        (_take(x, row(taps, index), axis), _laid_along(row(weights, index), axis, x.rank))
+        for index in range(taps.shape[0])
     ]
     return functools.reduce(lambda total, pair: total + pair[0] * pair[1], others, first * weight)

@@ -11,11 +11,11 @@ from typing import TypeAlias
 import numpy as np
 
 from exact8.numerics import Array
+from exact8.plan.memory import check_size
 
 from ..model import quoted
 from ..registry import operator
 from ..tracing.tensor import INT64
-from ..tracing.trace import check_size
 from .resize import cubic_weights
 
 Taps: TypeAlias = list[tuple[Array, Array]]

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from exact8.numerics import Array
+from exact8.plan.memory import check_size
 
 from ..model import quoted
 from ..registry import operator
 from ..tracing.tensor import INT64, normalize_axis
-from ..tracing.trace import check_size
 from .indexing import check_element_indices
 
 _REDUCTIONS: dict[str, np.ufunc] = {

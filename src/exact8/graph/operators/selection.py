@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 
 from exact8.numerics import Array
+from exact8.plan.memory import check_size
 
 from ..registry import operator
 from ..tracing.tensor import BOOL, INT64, normalize_axis
-from ..tracing.trace import check_size
 from .shape import scalar
 
 _SORTED_WHOLE = 256

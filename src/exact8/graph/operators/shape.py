@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from exact8.numerics import MAX_RANK, Array
+from exact8.plan.memory import check_size
+from exact8.sizes import is_open, same
 
-from ..registry import operator
+from ..registry import Quantizations, Sizes, operator
 from ..tracing import movement
 from ..tracing.tensor import INT64, Tensor, broadcast_shapes, normalize_axis
-from ..tracing.trace import check_size
 
 
 def integers(name: str, values: Array) -> list[int]:
-    """A short list, such as a shape or some axes."""
-    if values.ndim > 1 or (values.size and values.dtype.kind not in "iu") or values.size > 2 * MAX_RANK:
+    """A short list, such as a shape or some axes. From `Sizes`, they may be open."""
+    if values.ndim > 1 or (values.size and values.dtype.kind not in "iuO") or values.size > 2 * MAX_RANK:
         raise TypeError(f"{name} must be a short list of integers, not {values.dtype} of shape {values.shape}")
-    return [int(value) for value in values.reshape(-1).tolist()]
+    return list(values.reshape(-1).tolist())
 
 
 def scalar(name: str, value: Array) -> Any:
@@ -36,7 +38,7 @@ def distinct_axes(axes: Array, rank: int) -> list[int]:
     return normalized
 
 
-@operator("Identity", elementwise=True)
+@operator("Identity", elementwise=True, keeps_codes=Quantizations.ANY)
 def identity(x: Tensor) -> Tensor:
     return x
 
@@ -51,27 +53,34 @@ def size_of(x: Tensor) -> Tensor:
     return Tensor.constant(x.size, INT64)
 
 
-@operator("Reshape")
-def reshape(x: Tensor, shape: Array, *, allowzero: int = 0) -> Tensor:
+@operator("Reshape", keeps_codes=Quantizations.PER_TENSOR)
+def reshape(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Tensor:
     sizes = [
-        x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(integers("shape", shape))
+        x.shape[axis] if not allowzero and not _is_size_of(x, axis, size) and size == 0 else size
+        for axis, size in enumerate(integers("shape", shape))
     ]
-    # Beside a 0 any size would do. As in ONNX Runtime it follows from the other axes, so an empty batch passes.
-    total = math.prod(filter(None, x.shape)) if 0 in sizes else x.size
-    if sizes.count(-1) == 1 and (rest := -math.prod(filter(None, sizes))) > 0 and total % rest == 0:
-        sizes[sizes.index(-1)] = total // rest
-    if min(sizes, default=0) < 0:
+    unknown = [axis for axis, size in enumerate(sizes) if size < 0]
+    if len(unknown) == 1 and sizes[unknown[0]] == -1:
+        # Beside a 0 any size would do. As in ONNX Runtime it follows from the other axes, so an empty batch passes.
+        total = math.prod(filter(None, x.shape)) if 0 in sizes else x.size
+        if total % (rest := -math.prod(filter(None, sizes))) == 0:
+            sizes[unknown.pop()] = total // rest
+    if unknown:
         raise ValueError(f"cannot reshape {x.shape} to {shape.tolist()}")
     return x.reshape(tuple(sizes))
 
 
-@operator("Flatten")
+def _is_size_of(x: Tensor, axis: int, size: int) -> bool:
+    return axis < x.rank and same(x.shape[axis], size)
+
+
+@operator("Flatten", keeps_codes=Quantizations.PER_TENSOR)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator("Squeeze")
+@operator("Squeeze", keeps_codes=Quantizations.PER_TENSOR)
 def squeeze(x: Tensor, axes: Array | None = None) -> Tensor:
     removed = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else distinct_axes(axes, x.rank)
     if any(x.shape[axis] != 1 for axis in removed):
@@ -79,7 +88,7 @@ def squeeze(x: Tensor, axes: Array | None = None) -> Tensor:
     return x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in removed))
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", keeps_codes=Quantizations.PER_TENSOR)
 def unsqueeze(x: Tensor, axes: Array) -> Tensor:
     sizes = list(x.shape)
     for axis in sorted(distinct_axes(axes, x.rank + axes.size)):
@@ -87,7 +96,7 @@ def unsqueeze(x: Tensor, axes: Array) -> Tensor:
     return x.reshape(tuple(sizes))
 
 
-@operator("Transpose")
+@operator("Transpose", keeps_codes=Quantizations.ANY)
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     axes = range(x.rank)[::-1] if perm is None else perm
     if sorted(axes) != list(range(x.rank)):
@@ -96,12 +105,12 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 
 @operator("Expand")
-def expand(x: Tensor, shape: Array) -> Tensor:
+def expand(x: Tensor, shape: Sizes) -> Tensor:
     return x.plain().broadcast_to(broadcast_shapes([x.shape, tuple(integers("shape", shape))]))
 
 
 @operator("Slice")
-def slice_(x: Tensor, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None) -> Tensor:
+def slice_(x: Tensor, starts: Sizes, ends: Sizes, axes: Array | None = None, steps: Array | None = None) -> Tensor:
     index = [slice(None)] * x.rank
     along = distinct_axes(np.arange(starts.size) if axes is None else axes, x.rank)
     strides = [1] * len(along) if steps is None else integers("steps", steps)
@@ -109,20 +118,26 @@ def slice_(x: Tensor, starts: Array, ends: Array, axes: Array | None = None, ste
         if step == 0:
             raise ValueError("a step is 0")
         # Python would take nothing from before the first element. ONNX clamps the start to it.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+        index[axis] = slice(0 if step < 0 and start < -x.shape[axis] else start, end, step)
     return x[index]
 
 
 @operator("Split")
-def split(x: Tensor, split: Array | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
+def split(x: Tensor, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
     axis = normalize_axis(axis, x.rank)
     length = x.shape[axis]
     if split is None or not split.size:
         ends = [min(length, -(-length // outputs) * (index + 1)) for index in range(outputs)]
-    elif split.shape != (outputs,) or split.dtype.kind != "i" or split.min() < 0 or sum(split.tolist()) != length:
-        raise ValueError(f"cannot split an axis of length {length} into {outputs} parts of {split.tolist()}")
     else:
-        ends = np.cumsum(split).tolist()
+        parts = split.tolist()
+        if (
+            split.shape != (outputs,)
+            or split.dtype.kind not in "iO"
+            or any(n < 0 for n in parts)
+            or sum(parts) != length
+        ):
+            raise ValueError(f"cannot split an axis of length {length} into {outputs} parts of {parts}")
+        ends = list(itertools.accumulate(parts))
     return [x.along(axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False)]
 
 
@@ -131,22 +146,25 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return movement.concatenate([first, *others], normalize_axis(axis, first.rank))
 
 
-@operator("Gather")
+@operator("Gather", takes_codes=Quantizations.PER_TENSOR)
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return movement.gather(x, indices, normalize_axis(axis, x.rank))
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Array, *, value: Array | None = None) -> Tensor:
+def constant_of_shape(shape: Sizes, *, value: Array | None = None) -> Tensor:
     element = np.zeros((), np.float32) if value is None else value.reshape(())
     return Tensor.constant(element).broadcast_to(tuple(integers("shape", shape)))
 
 
 @operator("Range")
-def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Tensor:
+def range_(start: Sizes, limit: Sizes, delta: Array, *, stash_type: int = 1) -> Tensor:
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise ValueError("delta is 0")
+    if delta.dtype.kind != "f" and is_open(first, end):
+        count = -((first - end) // step)
+        return Tensor.counting(count if count >= 0 else 0, first, step).to(delta.dtype)
     count = max(0, math.ceil((end - first) / step) if start.dtype.kind == "f" else -((first - end) // step))
     check_size(INT64, (count,))
     return Tensor.constant(start.reshape(()) + np.arange(count).astype(start.dtype) * delta.reshape(()), start.dtype)

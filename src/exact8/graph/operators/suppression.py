@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from exact8.numerics import Array
+from exact8.plan.memory import check_size
 
 from ..registry import operator
 from ..tracing.tensor import FLOAT32, INT64
-from ..tracing.trace import check_size
 from .shape import scalar
 
 _BLOCK = 128

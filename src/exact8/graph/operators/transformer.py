@@ -10,7 +10,7 @@ import numpy as np
 
 from exact8.kernels.rows.reduction import Reduction
 
-from ..registry import operator
+from ..registry import Quantizations, operator
 from ..tracing import movement, quantized, reductions
 from ..tracing.matmul import matmul
 from ..tracing.tensor import BOOL, FLOAT32, INT32, Tensor, apply, broadcast_shapes, require
@@ -46,7 +46,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 operator("SimplifiedLayerNormalization")(rms_normalization)
 
 
-@operator("com.microsoft.FusedMatMul")
+@operator("com.microsoft.FusedMatMul", takes_codes=Quantizations.ANY)
 def fused_matmul(
     a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0, transBatchA: int = 0,
     transBatchB: int = 0,
@@ -99,7 +99,7 @@ def embed_layer_normalization(
     total = _plus(movement.gather(word_embedding, input_ids, 0), "the embedding of positions", positions)
     if segment_ids and segment_embedding:
         total = _plus(total, "the embedding of segments", movement.gather(segment_embedding, segment_ids, 0))
-    lengths = Tensor.constant(np.zeros(batch, INT32))
+    lengths = Tensor.constant(0, INT32).broadcast_to((batch,))
     if mask is not None and outputs > 1:
         lengths = reductions.reduce(apply("equal", mask, 1, dtype=BOOL).to(INT32), [1], Reduction.SUM).reshape((batch,))
     return [*layer_normalization(total, gamma, beta, epsilon=epsilon), lengths, total]
@@ -151,9 +151,9 @@ def _heads(projected: Tensor, widths: Sequence[int], count: int) -> list[Tensor]
 def _penalties(x: Tensor, mask: Tensor | None, penalty: float, unidirectional: int) -> Tensor | None:
     """What masking adds to the scores [batch, head, query, key]."""
     batch, length, _ = x.shape
-    keys, zero = Tensor.constant(np.arange(length), INT32), Tensor.constant(0, FLOAT32)
+    keys, zero = Tensor.counting(length).to(INT32), Tensor.constant(0, FLOAT32)
     added = None
-    if mask is not None and mask.shape not in ((batch, 1), (1, 1)):  # One flag for all keys changes no softmax.
+    if mask is not None and not _is_one_flag(mask, batch):
         added = where(_is_kept(mask, batch, keys), zero, Tensor.constant(penalty, FLOAT32))
     if unidirectional:
         is_future = compare("greater", keys, keys.reshape((length, 1)))
@@ -163,11 +163,16 @@ def _penalties(x: Tensor, mask: Tensor | None, penalty: float, unidirectional: i
     return added
 
 
+def _is_one_flag(mask: Tensor, batch: int) -> bool:
+    """For all keys, which changes no softmax."""
+    return mask.rank == 2 and mask.shape[1] == 1 and mask.shape[0] in (batch, 1)
+
+
 def _is_kept(mask: Tensor, batch: int, keys: Tensor) -> Tensor:
     """From each sequence's end, or all ends and then all starts, or flags for each key or each query and key."""
     require(INT32, mask)
     length = keys.size
-    if mask.shape in ((batch,), (2 * batch,)):
+    if mask.rank == 1 and mask.size in (batch, 2 * batch):
         bounds = mask.reshape((mask.size, 1, 1, 1))
         is_kept = compare("less", keys, bounds.along(0, slice(batch)))
         if mask.size == batch:

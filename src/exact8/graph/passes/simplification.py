@@ -10,22 +10,19 @@ from exact8.numerics import Array
 
 from ..calls import Call
 from ..model import Graph, Node, fingerprint, names_read
-from ..tracing.trace import Shared
+from ..registry import Quantizations, operator_of
+from ..tracing.trace import ModelResources
 from .patterns import fuse_patterns
 
 _SMALL_CONSTANT_BYTES = 256
-# These make use of knowing that a constant is dequantized, and these pass that knowledge on.
-_TAKE_CODES = frozenset({"Conv", "ConvTranspose", "MatMul", "com.microsoft.FusedMatMul", "Gemm", "Add", "Mul"})
-_KEEP_CODES = frozenset({"Identity", "Transpose"})
-_KEEP_CODES_PER_TENSOR = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
-PASS_CODES_ON = _KEEP_CODES | _KEEP_CODES_PER_TENSOR
 MAX_HOPS = 4
+"""How many operators that keep codes are looked through."""
 
 
-def simplify(graph: Graph, shared: Shared) -> Graph:
+def simplify(graph: Graph, resources: ModelResources) -> Graph:
     """A new graph with the same inputs and outputs."""
     graph = _without_dead_nodes(graph)
-    graph = _merge_duplicates(_fold_constants(graph, shared))
+    graph = _merge_duplicates(_fold_constants(graph, resources))
     return _without_dead_nodes(fuse_patterns(graph))
 
 
@@ -39,7 +36,7 @@ def _without_dead_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes[::-1], constants=constants)
 
 
-def _fold_constants(graph: Graph, shared: Shared) -> Graph:
+def _fold_constants(graph: Graph, resources: ModelResources) -> Graph:
     readers: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for name in names_read(node):
@@ -51,11 +48,11 @@ def _fold_constants(graph: Graph, shared: Shared) -> Graph:
         if (
             has_subgraph
             or any(name not in constants for name in node.inputs if name)
-            or _keeps_codes(node, readers, constants)
+            or _stays_codes(node, readers, constants)
         ):
             nodes.append(node)
             continue
-        results = Call(node).evaluate(shared, [constants.get(name) for name in node.inputs])
+        results = Call(node).evaluate(resources, [constants.get(name) for name in node.inputs])
         constants.update((name, value) for name, value in zip(node.outputs, results, strict=False) if name)
         for name in filter(None, node.inputs):
             unread[name] -= 1
@@ -64,17 +61,17 @@ def _fold_constants(graph: Graph, shared: Shared) -> Graph:
     return replace(graph, nodes=nodes, constants=constants)
 
 
-def _keeps_codes(node: Node, readers: dict[str, list[Node]], constants: dict[str, Array]) -> bool:
-    if not node.op.endswith("DequantizeLinear") or node.attributes.get("block_size", 0):
+def _stays_codes(node: Node, readers: dict[str, list[Node]], constants: dict[str, Array]) -> bool:
+    if not operator_of(node).makes_codes or node.attributes.get("block_size", 0):
         return False
     is_per_tensor = all(constants[name].size == 1 for name in node.inputs[1:] if name)
-    keep = PASS_CODES_ON if is_per_tensor else _KEEP_CODES
+    needed = Quantizations.PER_TENSOR if is_per_tensor else Quantizations.ANY
     reached = [node]
     for _ in range(MAX_HOPS):
         reached = [reader for source in reached for name in source.outputs for reader in readers[name]]
-        if any(reader.op in _TAKE_CODES or (reader.op == "Gather" and is_per_tensor) for reader in reached):
+        if any(operator_of(reader).takes_codes >= needed for reader in reached):
             return True
-        reached = [reader for reader in reached if reader.op in keep]
+        reached = [reader for reader in reached if operator_of(reader).keeps_codes >= needed]
     return False
 
 

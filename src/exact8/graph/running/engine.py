@@ -1,47 +1,41 @@
-"""Runs a graph. Plans are traced for each set of input shapes, and a bounded number of them is kept."""
+"""Runs a graph: its segments in turn, each by a plan that is made once and bound to the run's sizes."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from exact8.isa import current_isa
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import Array, Shape
+from exact8.plan.binding import PlanError
 from exact8.runtime import default_floats
 
 from .. import operators  # noqa: F401  Fills the registry.
+from ..calls import Call, blame
 from ..model import Graph, ModelError, Node, Port, all_nodes, names_read, quoted
 from ..passes.simplification import simplify
 from ..registry import find
-from ..tracing.trace import Shared
+from ..tracing.trace import ModelResources
 from .explain import StepReport, Timeline, report
-from .planner import Planner, SegmentPlan
-from .roofline import Roofline, Work
-from .segments import Segment, split
+from .roofline import Roofline
+from .segments import Segment, only_for, split
+from .signature import Declaration, Example
+from .variants import Variants
 
 __all__ = ["Engine", "StepReport", "check_support"]
 
-KEPT_PLANS = 96
-KEPT_FOLDED_BYTES = 256 << 20
-"""What the plans may hold of values that follow from shapes, beyond what one run needs."""
+KEPT_SELECTIONS = 16
+"""Each set of outputs that callers ask for has plans of its own."""
+
 _MAX_PROBLEMS_SHOWN = 20
 _EXPLAIN_RUNS = 5
-# Sizes to assume where the model leaves them open, to pack and compile before the first run.
-_GUESSED_BATCH, _GUESSED_LENGTH, _GUESSED_SIDE, _GUESSED_ROWS = 2, 64, 224, 8
-
-
-@dataclass
-class _FoldedBytes:
-    """Of the plans made since they were last dropped. A race between threads only delays the next drop."""
-
-    total: int = 0
-    largest: int = 0
+# An example to plan with at load. It decides only which side of each guard is planned first.
+_EXAMPLE_BATCH, _EXAMPLE_LENGTH, _EXAMPLE_SIDE = 2, 64, 224
 
 
 class Engine:
@@ -49,112 +43,130 @@ class Engine:
         """Raises a ModelError that names everything in the graph that is not supported."""
         check_support(graph)
         with default_floats():
-            self._prepare(graph, Shared(current_isa(), threads, after_packing))
+            self._prepare(graph, ModelResources(current_isa(), threads, after_packing))
 
-    def _prepare(self, graph: Graph, shared: Shared) -> None:
-        graph = simplify(graph, shared)
-        graph = replace(graph, nodes=[_with_engines(node, graph, shared) for node in graph.nodes])
-        self.isa: str = shared.isa.name
-        self._shared = shared
-        self._graph, self._segments, planner = graph, split(graph), Planner(shared, graph.constants)
-        self._folded = folded = _FoldedBytes()
+    def _prepare(self, graph: Graph, resources: ModelResources) -> None:
+        graph = simplify(graph, resources)
+        graph = replace(graph, nodes=[_with_engines(node, graph, resources) for node in graph.nodes])
+        self.isa: str = resources.isa.name
+        self._graph, self._resources, self._names = graph, resources, [port.name for port in graph.outputs]
+        declarations: dict[str, Declaration] = {port.name: port.shape for port in graph.inputs if port.shape}
+        segments, everything = split(graph), frozenset(self._names)
 
-        @functools.lru_cache(KEPT_PLANS * max(1, len(self._segments)))
-        def plan(
-            segment: Segment, inputs: tuple[tuple[DType, Shape], ...], *values: tuple[DType, Shape, bytes]
-        ) -> SegmentPlan:
-            arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in values]
-            with default_floats():
-                planned = planner.plan(segment, inputs, arrays)
-            folded.total += planned.folded_bytes
-            folded.largest = max(folded.largest, planned.folded_bytes)
-            return planned
+        def variants_of(segments: list[Segment]) -> list[Variants]:
+            return [Variants(segment, resources, graph.constants, declarations) for segment in segments]
 
-        self._plan = plan
-        self._warm_up(planner)
+        whole = variants_of(segments)
 
-    def _warm_up(self, planner: Planner) -> None:
-        ports = {port.name: port for port in self._graph.inputs if port.dtype and port.shape is not None}
-        segment = self._segments[0] if self._segments else Segment()
-        if segment.value_inputs or not all(name in ports for name in segment.inputs):
-            return
-        inputs = tuple((np.dtype(ports[name].dtype), _guess_shape(ports[name])) for name in segment.inputs)
-        # A failure may be the guess's fault, and the run will report it if it is not.
-        with contextlib.suppress(ModelError):
-            if all(shape == ports[name].shape for name, (_, shape) in zip(segment.inputs, inputs, strict=True)):
-                self._plan(segment, inputs)
-            else:
-                planner.plan(segment, inputs, [], _GUESSED_ROWS)
+        @functools.lru_cache(KEPT_SELECTIONS)
+        def selection(outputs: frozenset[str]) -> list[Variants]:
+            return whole if outputs == everything else variants_of(only_for(outputs, segments, graph))
 
-    def run(self, feeds: Mapping[str, Array], timeline: Timeline | None = None) -> list[Array]:
-        """All outputs, as arrays that nothing else refers to. The feeds are checked and contiguous."""
-        if self._folded.total > KEPT_FOLDED_BYTES + self._folded.largest * len(self._segments):
-            self._folded.total = self._folded.largest = 0
-            self._plan.cache_clear()
-        arrays, constants, fresh = dict(feeds), self._graph.constants, set()
-        for segment in self._segments:
+        self._declarations, self._whole, self._selection = declarations, whole, selection
+        if whole and (example := _example_for(segments[0], graph)):
+            whole[0].prepare(example)
+
+    def run(
+        self, feeds: Mapping[str, Array], wanted: Sequence[int] | None = None, timeline: Timeline | None = None
+    ) -> list[Array]:
+        """The outputs in these positions, or all, as arrays that nothing else refers to.
+
+        The feeds are checked and contiguous.
+        """
+        names = self._names if wanted is None else [self._names[position] for position in wanted]
+        arrays, constants, fresh = dict(feeds), self._graph.constants, set[str]()
+        for variants in self._whole if wanted is None else self._selection(frozenset(names)):
+            segment = variants.segment
             for call in segment.host_calls:
-                start = time.perf_counter()
-                with default_floats():
-                    results = call.on_host([arrays.get(name, constants.get(name)) for name in call.node.inputs])
-                arrays.update((name, value) for name, value in zip(call.node.outputs, results, strict=False) if name)
-                if timeline is not None:
-                    timeline.append((call.node, None, Work(), time.perf_counter() - start))
-            inputs = [arrays[name] for name in segment.inputs]
-            values = [(a.dtype, a.shape, a.tobytes()) for a in map(arrays.__getitem__, segment.value_inputs)]
-            planned = self._plan(segment, tuple([(array.dtype, array.shape) for array in inputs]), *values)
+                self._run_on_host(call, arrays, timeline)
+            inputs = [arrays[name] for name in segment.inputs + segment.value_inputs]
+            values = tuple([array.tobytes() for array in inputs[len(segment.inputs) :]])
+            example = Example(tuple([(array.dtype, array.shape) for array in inputs]), values)
+            variant, bound = variants.recent(example) or variants.bind(example)
             timings: list[float] | None = None if timeline is None else []
-            arrays.update(zip(planned.computed, planned.plan.run(inputs, timings), strict=True))
-            arrays.update((name, np.asarray(value, order="C")) for name, value in planned.known.items())
-            fresh.update(planned.computed)
-            if timeline is not None and timings:
-                timeline.extend(
-                    (*step, seconds) for step, seconds in zip(planned.plan.describe(), timings, strict=True)
-                )
+            try:
+                arrays.update(zip(variant.computed, bound.run(inputs, timings), strict=True))
+            except PlanError as error:
+                raise blame(None, error) from None
+            if variant.known:
+                arrays.update((name, np.asarray(value, order="C")) for name, value in variant.known.items())
+            fresh.update(variant.computed)
+            if timeline is not None:
+                timeline.steps += zip(variant.plan.labels, variant.plan.work(bound.values), timings or (), strict=True)
+                timeline.pinned_by += variant.plan.pinned_by
         outputs = []
-        for port in self._graph.outputs:
-            array = arrays[port.name] if port.name in arrays else constants[port.name]
-            outputs.append(array if port.name in fresh else np.array(array, order="C"))
-            fresh.discard(port.name)
+        for name in names:
+            array = arrays[name] if name in arrays else constants[name]
+            outputs.append(array if name in fresh else np.array(array, order="C"))
+            fresh.discard(name)
         return outputs
+
+    def _run_on_host(self, call: Call, arrays: dict[str, Array], timeline: Timeline | None) -> None:
+        start, node, constants = time.perf_counter(), call.node, self._graph.constants
+        inputs = [arrays.get(name, constants.get(name)) for name in node.inputs]
+        with default_floats():
+            results = call.on_host(inputs)
+        for name, value in zip(node.outputs, results, strict=False):
+            if name:
+                arrays[name] = value
+                if name not in self._declarations:
+                    like = self._declarations.get(node.inputs[0])
+                    self._declarations[name] = _like_input(value.shape, np.shape(inputs[0]), like)  # type: ignore[arg-type]
+        if timeline is not None:
+            timeline.add_host_call(node, time.perf_counter() - start)
 
     def explain(self, feeds: Mapping[str, Array]) -> list[StepReport]:
         """Each step of a run on these feeds, with its least time over a few runs."""
-        timelines: list[Timeline] = [[] for _ in range(_EXPLAIN_RUNS)]
+        timelines = [Timeline() for _ in range(_EXPLAIN_RUNS)]
         for timeline in timelines:
-            self.run(feeds, timeline)
-        weight_bytes = sum(work.weight_bytes for _, _, work, _ in timelines[0])
-        roofline = Roofline.measure(self._shared.isa, self._shared.threads, weight_bytes)
-        return report(self._graph, self._segments, timelines, roofline)
+            self.run(feeds, None, timeline)
+        weight_bytes = sum(work.weight_bytes for _, work, _ in timelines[0].steps)
+        roofline = Roofline.measure(self._resources.isa, self._resources.threads, weight_bytes)
+        return report(self._graph, [variants.segment for variants in self._whole], timelines, roofline)
 
 
 class _Subgraph(Engine):
     """A branch, as a function of what its node reads from outside."""
 
-    def __init__(self, graph: Graph, outer: Graph, captured: Sequence[str], shared: Shared) -> None:
+    def __init__(self, graph: Graph, outer: Graph, captured: Sequence[str], resources: ModelResources) -> None:
         inherited = {name: outer.constants[name] for name in graph.free_names() if name in outer.constants}
-        inputs = [Port(name, None, None) for name in captured]
-        self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), shared)
+        shapes = {port.name: port.shape for port in outer.inputs}
+        inputs = [Port(name, None, shapes.get(name)) for name in captured]
+        self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), resources)
 
     def __call__(self, *captured: Array) -> list[Array]:
         arrays = [np.asarray(array, order="C") for array in captured]
         return self.run({port.name: array for port, array in zip(self._graph.inputs, arrays, strict=True)})
 
 
-def _with_engines(node: Node, outer: Graph, shared: Shared) -> Node:
+def _with_engines(node: Node, outer: Graph, resources: ModelResources) -> Node:
     graphs = {name: value for name, value in node.attributes.items() if isinstance(value, Graph)}
     if not graphs:
         return node
     captured = [name for name in dict.fromkeys(names_read(node)) if name not in outer.constants]
-    engines = {name: _Subgraph(graph, outer, captured, shared) for name, graph in graphs.items()}
+    engines = {name: _Subgraph(graph, outer, captured, resources) for name, graph in graphs.items()}
     return replace(node, inputs=[node.inputs[0], *captured], attributes=node.attributes | engines)
 
 
-def _guess_shape(port: Port) -> Shape:
+def _like_input(shape: Shape, input_shape: Shape, declared: Declaration | None) -> Declaration:
+    """For the result of a NumPy operator. An axis that has its input's size is taken for that axis."""
+    own = zip(input_shape, declared or input_shape, strict=False)
+    inherited = [name if size == result else None for (size, name), result in zip(own, shape, strict=False)]
+    return (*inherited, *[None] * (len(shape) - len(inherited)))
+
+
+def _example_for(segment: Segment, graph: Graph) -> Example | None:
+    ports = {port.name: port for port in graph.inputs if port.dtype and port.shape is not None}
+    if segment.value_inputs or not all(name in ports for name in segment.inputs):
+        return None
+    return Example(tuple((np.dtype(ports[name].dtype), _example_shape(ports[name])) for name in segment.inputs))
+
+
+def _example_shape(port: Port) -> Shape:
     declared = port.shape or ()
-    other = _GUESSED_SIDE if len(declared) > 3 else _GUESSED_LENGTH
+    other = _EXAMPLE_SIDE if len(declared) > 3 else _EXAMPLE_LENGTH
     return tuple(
-        size if isinstance(size, int) else other if axis else _GUESSED_BATCH for axis, size in enumerate(declared)
+        size if isinstance(size, int) else other if axis else _EXAMPLE_BATCH for axis, size in enumerate(declared)
     )
 
 

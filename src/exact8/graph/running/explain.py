@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+
+from exact8.plan.binding import Label, Work
+from exact8.plan.lowering import Kind
 
 from ..model import Graph, Node
-from ..tracing.trace import Kind, Label
-from .roofline import Roofline, Work
+from .roofline import Roofline
 from .segments import Segment
 
-Timeline: TypeAlias = list[tuple[Node | None, Label | None, Work, float]]
-"""For each step: the last node that it computes, its label unless it ran in NumPy, its work and its seconds."""
-
-_ON_HOST = Label("NumPy", "numpy", "this operator has no kernel")
+_PINS = "{} needs concrete sizes, so each new value of them is planned again"
 _NO_INTEGER_FORM = "the model computes this on float32 tensors"
+
+
+@dataclass
+class Timeline:
+    """What one run did."""
+
+    steps: list[tuple[Label, Work, float]] = field(default_factory=list)
+    """Each with its seconds."""
+    pinned_by: list[Node] = field(default_factory=list)
+
+    def add_host_call(self, node: Node, seconds: float) -> None:
+        self.steps.append((Label(node, "NumPy", "numpy", "this operator has no kernel"), Work(), seconds))
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class StepReport:
     """Why it is not in int8."""
     least_seconds: float
     """The least time that its multiplies and its bytes allow on this machine."""
+    remarks: tuple[str, ...] = ()
+    """What costs time here: a fusion that nearly applied, or a node that makes each new shape be planned again."""
 
 
 def report(
@@ -38,8 +50,8 @@ def report(
     position = {node: index for index, node in enumerate(graph.nodes)}
     claimed = {call.node for segment in segments for call in segment.known}
     reports = []
-    for runs in zip(*timelines, strict=True):
-        last, label, work, _ = runs[0]
+    for runs in zip(*(timeline.steps for timeline in timelines), strict=True):
+        (last, kernel, kind, note, remarks), work, _ = runs[0]
         fused = [last] if last else []
         claimed.update(fused)
         # What a step reads was computed by earlier steps, so the unclaimed nodes behind it are its own.
@@ -48,8 +60,10 @@ def report(
             fused += [source for source in dict.fromkeys(sources) if source not in claimed]
             claimed.update(sources)
         names = tuple(name for node in sorted(fused, key=position.__getitem__) for name in (*node.absorbed, node.name))
-        kernel, kind, note = label or _ON_HOST
         note = note or (_NO_INTEGER_FORM if kind == "float" else "")
         least = roofline.least_seconds(work, is_float=kind == "float")
-        reports.append(StepReport(names, kernel, kind, min(seconds for *_, seconds in runs), note, least))
+        reports.append(StepReport(names, kernel, kind, min(seconds for *_, seconds in runs), note, least, remarks))
+    for node in timelines[0].pinned_by if reports else ():
+        at = next((at for at, step in enumerate(reports) if node.name in step.nodes), 0)
+        reports[at] = replace(reports[at], remarks=(*reports[at].remarks, _PINS.format(node)))
     return reports

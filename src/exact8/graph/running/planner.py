@@ -1,97 +1,141 @@
-"""Traces a segment for inputs of given shapes."""
+"""Traces a segment, and has the result fused and lowered."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import Array
+from exact8.plan.binding import Plan
+from exact8.plan.layout import CHANNELS_LAST, NARROW
+from exact8.sizes import OpenSize, SizeScope
+from exact8.sizes.polynomials import Polynomial
 
-from ..calls import INPUT_ERRORS, Call, Plan, blame
+from ..calls import INPUT_ERRORS, Call, blame
 from ..tracing.quantized import Dequantized, on_codes
-from ..tracing.tensor import NARROW, Tensor
-from ..tracing.trace import Shared, Trace
+from ..tracing.tensor import Tensor
+from ..tracing.trace import LayoutMattersError, ModelResources, Trace
+from .folding import Folder
 from .segments import Segment
-
-_SHAPE_LIKE = 32
-"""Folded values up to this size are compared by content, and larger ones by identity."""
+from .signature import Declaration, Example, Signature
 
 
 @dataclass(frozen=True, eq=False)
-class SegmentPlan:
+class Variant:
+    """A plan, with the inputs that it serves."""
+
     plan: Plan
-    computed: list[str]
-    """The names of the plan's outputs."""
+    signature: Signature
+    pinned_values: dict[int, bytes]
+    """Of the inputs needed by value, those whose elements it has built in."""
+    relations: dict[int, Polynomial]
+    """The symbols that must be a polynomial of the others."""
+    computed: dict[str, Declaration]
+    """The plan's outputs."""
     known: dict[str, Array]
     """The segment's other outputs."""
     folded_bytes: int
-    """The size of the values that follow from the shapes, such as a causal mask. The plan may hold them all."""
 
 
-class Planner:
-    def __init__(self, shared: Shared, constants: Mapping[str, Array]) -> None:
-        self._shared, self._constants = shared, constants
+def plan_variant(
+    segment: Segment, resources: ModelResources, constants: Mapping[str, Array], example: Example,
+    declarations: Sequence[Declaration],
+) -> Variant:  # fmt: skip
+    try:
+        return _Planner(segment, Trace(resources), constants).plan(example, declarations)
+    except LayoutMattersError:
+        return _Planner(segment, Trace(resources, guards_layouts=True), constants).plan(example, declarations)
 
-    def plan(
-        self, segment: Segment, inputs: Sequence[tuple[DType, Shape]], values: Sequence[Array], least_rows: int = 1
-    ) -> SegmentPlan:
-        trace = Trace(self._shared, least_rows)
-        computed: list[str] = []
-        known: dict[str, Array] = {}
-        folded: dict[Hashable, list[Tensor]] = {}
+
+class _Planner:
+    def __init__(self, segment: Segment, trace: Trace, constants: Mapping[str, Array]) -> None:
+        self._segment, self._trace, self._constants = segment, trace, constants
+        self._folder = Folder(trace.resources)
+        self._tensors: dict[str, Tensor] = {}
+        self._computed: dict[str, Declaration] = {}
+        self._known: dict[str, Array] = {}
+
+    def plan(self, example: Example, declarations: Sequence[Declaration]) -> Variant:
+        trace, pinned_values = self._trace, dict[int, bytes]()
         try:
             with trace.recording():
-                tensors = dict(zip(segment.value_inputs, map(Tensor.constant, values), strict=True))
-                for name, (dtype, shape) in zip(segment.inputs, inputs, strict=True):
-                    tensors[name] = Tensor.of(trace.new_argument(dtype, shape))
-                for call in segment.calls:
-                    trace.node = call.node
-                    operands = [self._tensor(name, tensors) if name else None for name in call.node.inputs]
-                    results = self._fold(call, operands, folded) if call in segment.known else call.trace(operands)
-                    for name, tensor in zip(call.node.outputs, results, strict=False):
-                        tensors[name] = tensor
-                        if name in segment.outputs and tensor.value is not None:
-                            known[name] = tensor.value
-                        elif name in segment.outputs:
-                            computed.append(name)
-                            _store_output(trace, tensor, is_read_again=name in segment.read)
-                        elif name in segment.shared:
-                            tensor.settle()
-            trace.node = None
-            folded_bytes = sum(x.size * x.dtype.itemsize for results in folded.values() for x in results)
-            return SegmentPlan(Plan(trace, len(inputs)), computed, known, folded_bytes)
+                signature, numbers = Signature.of(example, declarations, trace.scope)
+                self._add_inputs(example, numbers, pinned_values)
+                for call in self._segment.calls:
+                    trace.scope.subject = call.node
+                    self._add_call(call)
+                relations = _relations(trace.scope)
+                plan = Plan(trace, trace.isa, trace.resources.threads)
         except INPUT_ERRORS as error:
-            raise blame(trace.node, error) from error
+            raise blame(trace.origin, error) from error
+        return Variant(plan, signature, pinned_values, relations, self._computed, self._known, self._folder.nbytes)
 
-    def _tensor(self, name: str, tensors: dict[str, Tensor]) -> Tensor:
-        if name not in tensors:
-            tensors[name] = Tensor.constant(self._constants[name], is_static=True)
-        return tensors[name]
+    def _add_inputs(self, example: Example, numbers: list[int], pinned_values: dict[int, bytes]) -> None:
+        segment, remaining = self._segment, iter(numbers)
+        shapes = [tuple(itertools.islice(remaining, len(shape))) for _, shape in example.inputs]
+        for position, name in enumerate([*segment.inputs, *segment.value_inputs]):
+            dtype, shape, index = example.inputs[position][0], shapes[position], position - len(segment.inputs)
+            if index >= 0 and example.holds_sizes(index):
+                sizes = tuple(itertools.islice(remaining, example.value(index).size))
+                self._tensors[name] = Tensor.constant(sizes, dtype).reshape(shape)
+                continue
+            tensor = self._tensors[name] = Tensor.of(self._trace.new_argument(dtype, shape, position))
+            if index >= 0:
+                tensor.follows_from_sizes = True
+                tensor.derivation = functools.partial(_pin_value, example, index, shape, pinned_values)
 
-    def _fold(
-        self, call: Call, operands: list[Tensor | None], folded: dict[Hashable, list[Tensor]]
-    ) -> Sequence[Tensor]:
-        """For a call whose results are known. Every layer of a model repeats the same shape arithmetic."""
-        if call.operator.reads_shape_only:
-            return call.trace(operands)
-        values = [None if operand is None else operand.value for operand in operands]
-        key = (
-            call.signature,
-            *[
-                None if v is None else (v.dtype, v.shape, v.tobytes()) if v.size <= _SHAPE_LIKE else id(v)
-                for v in values
-            ],
-        )
-        if key not in folded:
-            folded[key] = [Tensor.constant(value) for value in call.evaluate(self._shared, values)]
-        return folded[key]
+    def _add_call(self, call: Call) -> None:
+        segment = self._segment
+        operands = [self._tensor(name) if name else None for name in call.node.inputs]
+        results = self._folder.fold(call, operands) if call in segment.known else call.trace(operands)
+        for name, tensor in zip(call.node.outputs, results, strict=False):
+            self._tensors[name] = tensor
+            if isinstance(tensor, Dequantized) and all(map(_follows_from_sizes, filter(None, operands))):
+                tensor.codes.follows_from_sizes = True
+            if name in segment.outputs and tensor.value is not None:
+                self._known[name] = tensor.value
+            elif name in segment.outputs:
+                self._computed[name] = tuple(_declared(self._trace.scope, size) for size in tensor.shape)
+                _store_output(self._trace, tensor, is_read_again=name in segment.read)
+            elif name in segment.shared:
+                tensor.settle()
+            if name in segment.rounded:
+                tensor.round_to_floats()
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = Tensor.constant(self._constants[name], is_static=True)
+        return self._tensors[name]
+
+
+def _follows_from_sizes(x: Tensor) -> bool:
+    x = x.codes if isinstance(x, Dequantized) else x
+    return x.follows_from_sizes or x.elements is not None
+
+
+def _pin_value(example: Example, index: int, shape: tuple[int, ...], pinned_values: dict[int, bytes]) -> Array:
+    Trace.current().scope.note_pin()
+    pinned_values[index] = example.values[index]
+    return example.value(index).reshape([int(size) for size in shape])
+
+
+def _declared(scope: SizeScope, size: int) -> int | tuple[int, int]:
+    """A size that a guard has fixed is still open to the next segment, since another variant may differ."""
+    return (id(scope), size.serial) if isinstance(size, OpenSize) else size
+
+
+def _relations(scope: SizeScope) -> dict[int, Polynomial]:
+    resolved = {symbol: scope.resolve(size) for symbol, size in scope.replacements.items()}
+    return {symbol: size.terms for symbol, size in resolved.items() if isinstance(size, OpenSize)}
 
 
 def _store_output(trace: Trace, tensor: Tensor, *, is_read_again: bool) -> None:
     """Other readers get the tensor as they would if it were no output: as codes, and in its own layout."""
     if is_read_again:
         tensor.settle()
-    if tensor.rank == 4 and tensor.shape[1] >= NARROW and list(tensor.natural_order()) == [0, 2, 3, 1]:
+    if tensor.rank == 4 and list(tensor.natural_order()) == CHANNELS_LAST and tensor.shape[1] >= NARROW:
         tensor.settle()  # To transpose the whole is faster than to scatter each pixel.
         tensor = (
             on_codes(tensor, lambda stored: Tensor.of(stored.dense())) if isinstance(tensor, Dequantized) else tensor

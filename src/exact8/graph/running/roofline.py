@@ -13,17 +13,12 @@ from exact8.isa import Dot, Isa
 from exact8.jit import BOOL, I8, I16, I32, U8, Pointer, Value, Var, loop
 from exact8.kernels.base import IsaKernel
 from exact8.kernels.matmul.tiles import multiply_panel
+from exact8.plan.binding import Work
 from exact8.runtime import aligned_empty
 from exact8.runtime.cpu import usable_cpus
 
 _ROW_BYTES, _REPEATS, _TRIES = 768, 400, 9
 _CACHED_BYTES, _MAX_STREAM_BYTES = 256 << 10, 64 << 20
-
-
-class Work(NamedTuple):
-    products: int = 0
-    weight_bytes: int = 0
-    tensor_bytes: int = 0
 
 
 class Roofline(NamedTuple):

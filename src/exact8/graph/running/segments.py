@@ -7,11 +7,12 @@ later shape depends on it. Most models are one stretch.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..calls import Call
 from ..model import Graph
-from ..passes.simplification import MAX_HOPS, PASS_CODES_ON
+from ..passes.simplification import MAX_HOPS
 
 
 @dataclass(eq=False)
@@ -22,12 +23,14 @@ class Segment:
     inputs: list[str] = field(default_factory=list)
     """Arrays of which a plan knows only the shape."""
     value_inputs: list[str] = field(default_factory=list)
-    """Arrays for whose values a plan is made."""
+    """Arrays on whose values a shape depends."""
     outputs: set[str] = field(default_factory=set)
     known: set[Call] = field(default_factory=set)
     """The calls whose results follow from constants and shapes."""
     shared: set[str] = field(default_factory=set)
     """Tensors with several readers that would each compute them again if they were not stored."""
+    rounded: set[str] = field(default_factory=set)
+    """Those that would be shared if all outputs were wanted. Their readers must get the same bits as then."""
     read: set[str] = field(default_factory=set)
     """The tensors whose elements its calls read."""
 
@@ -60,23 +63,44 @@ def split(graph: Graph) -> list[Segment]:
         traced_in.update(dict.fromkeys(outputs, index))
         held_from.update(dict.fromkeys(outputs, index + 1))
         # Constant weights are dequantized only if their reader turns out to need floats.
-        stays_codes = node.op.endswith("DequantizeLinear") and node.inputs[0] in graph.constants
+        stays_codes = call.operator.makes_codes and node.inputs[0] in graph.constants
         if (is_known or all(name in known or name in values for name in inputs)) and not stays_codes:
             segments[index].known.add(call)
             known.update(outputs)
         elif not by_value.isdisjoint(outputs):
             continue
-        elif node.op.endswith("DequantizeLinear"):
+        elif call.operator.makes_codes:
             from_codes.update(dict.fromkeys(outputs, (call,)))
-        elif node.op in PASS_CODES_ON and 0 < len(sources := from_codes.get(node.inputs[0], ())) < MAX_HOPS:
+        elif call.operator.keeps_codes and 0 < len(sources := from_codes.get(node.inputs[0], ())) < MAX_HOPS:
             from_codes.update(dict.fromkeys(outputs, (*sources, call)))
 
     ordered = [segments[index] for index in range(max(segments, default=-1) + 1)]
-    needed = {port.name for port in graph.outputs}
-    for segment in reversed(ordered):
+    return _connected(ordered, graph, {port.name for port in graph.outputs})
+
+
+def only_for(outputs: Collection[str], segments: list[Segment], graph: Graph) -> list[Segment]:
+    """Without the calls that these outputs do not need."""
+    needed, kept = set(outputs), []
+
+    def select(calls: list[Call]) -> list[Call]:
+        selected = []
+        for call in reversed(calls):
+            if not needed.isdisjoint(call.node.outputs):
+                needed.update(filter(None, call.node.inputs))
+                selected.append(call)
+        return selected[::-1]
+
+    for segment in reversed(segments):
+        calls = select(segment.calls)
+        kept.append(Segment(select(segment.host_calls), calls, known=segment.known, rounded=segment.shared))
+    return _connected([each for each in reversed(kept) if each.calls or each.host_calls], graph, set(outputs))
+
+
+def _connected(segments: list[Segment], graph: Graph, needed: set[str]) -> list[Segment]:
+    for segment in reversed(segments):
         _connect(segment, graph, needed)
         needed.update(segment.inputs, segment.value_inputs, *(call.node.inputs for call in segment.host_calls))
-    return ordered
+    return segments
 
 
 def _connect(segment: Segment, graph: Graph, needed_later: set[str]) -> None:

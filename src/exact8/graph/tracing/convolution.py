@@ -11,26 +11,28 @@ import math
 import numpy as np
 
 from exact8.jit import F32
-from exact8.kernels.conv.convolution import convolution_step, is_depthwise, pack_convolution
-from exact8.kernels.conv.pooling import FloatDepthwise
-from exact8.kernels.conv.sliding import sliding_step
+from exact8.kernels.conv.convolution import ConvolutionWeights, is_depthwise, pack_convolution
 from exact8.kernels.conv.window import Window
 from exact8.kernels.formula.terms import accumulator
 from exact8.kernels.matmul.operands import RightOperand
 from exact8.kernels.matmul.packing import PackedWeights
 from exact8.kernels.view import View
 from exact8.numerics import Array, Shape, row_count
+from exact8.plan.operations import Convolution, FloatDepthwiseConvolution, Windowed
 from exact8.runtime import Ref
+from exact8.sizes import is_open
 
 from . import products
 from .movement import gather
 from .products import IntegerOperand
 from .quantized import Dequantized
-from .tensor import FLOAT32, INT32, Producer, Tensor, require
-from .trace import Label, Trace
+from .tensor import FLOAT32, INT32, Tensor, require
+from .trace import Trace
 from .windows import channels_first, images_of, result_shape
 
 _FLOAT_ZERO = Ref.to(np.zeros(1, np.float32))
+# Filters are packed for one image, if it has a few pixels. An open side counts as long enough for any strategy.
+_FEW_PIXELS, _LONG_SIDE = 8, 48
 
 
 def convolution(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
@@ -60,35 +62,38 @@ def integer_convolution(
     trace, rank = Trace.current(), x.codes.rank
     shape, bias = _shape(x.codes, weights.codes, window, groups), np.ravel(bias)
     products.check_codes(x, weights, range(-rank, 0), range(1 - rank, 0), math.prod(weights.codes.shape[1:]))
-    images, padding, pixels = images_of(x.codes), x.zero_point.stored().ref, range(row_count(shape))
+    images, padding = images_of(x.codes), x.zero_point.stored().ref
     zero_point = weights.zero_point.reshape(() if weights.zero_point.size == 1 else shape[-1:])
     input_zero_point = products.integers(x.zero_point.reshape(()))
     if weights.codes.is_static and zero_point.value is not None:
         filters, zero_points = _filters_last(weights.codes), zero_point.value.astype(np.int64)
-        typical = (max(shape[0], trace.least_rows // max(math.prod(shape[1:-1]), 1)), *shape[1:-1])
         contents = products.identity(weights.codes), products.contents(zero_point)
-        packed = trace.remember(
+        packed: ConvolutionWeights = trace.remember(
             ("convolution", *contents, groups, window.strides, window.dilations, images.dtype),
-            lambda: pack_convolution(trace.isa, filters, zero_points, groups, window, images.dtype, typical),
+            lambda: pack_convolution(trace.isa, filters, zero_points, groups, window, images.dtype, _pixels(shape)),
         )
-        sums, description = packed.exact_sums(input_zero_point, bias), str(packed)
-        step = functools.partial(packed.step, trace.isa, images, window, padding, pixels, threads=trace.threads)
+        sums, producer = packed.exact_sums(input_zero_point, bias), Convolution(images, window, padding, packed)
     else:
-        matrices, column_sums = _pack(weights.codes, groups, len(pixels))
+        matrices, column_sums = _pack(weights.codes, groups, row_count(shape))
         product = products.product_of(
             matrices, column_sums, (images.dtype, weights.codes.dtype), zero_point, shape[-1:]
         )
-        sums, description = product.exact_sums(input_zero_point, bias), str(matrices)
-        step = functools.partial(
-            convolution_step, trace.isa, images, window, padding, product.operand, pixels, threads=trace.threads
-        )
-    return channels_first(Tensor.produced(sums, INT32, shape, Producer(step, Label(f"conv, {description}", "int8"))))
+        sums = product.exact_sums(input_zero_point, bias)
+        producer = Convolution(images, window, padding, product.operand)
+    return channels_first(Tensor.produced(sums, INT32, shape, producer))
+
+
+def _pixels(result: Shape) -> Shape:
+    """What to pack for."""
+    sides = [_LONG_SIDE if is_open(size) else size for size in result[1:-1]]
+    return (max(1, _FEW_PIXELS // max(math.prod(sides), 1)) if products.varies(result[0]) else result[0], *sides)
 
 
 def _float_convolution(x: Tensor, weights: Tensor, window: Window, groups: int, reason: str) -> Tensor:
     require(FLOAT32, x, weights)
     trace, shape = Trace.current(), _shape(x, weights, window, groups)
-    channels, pixels = shape[-1], range(row_count(shape))
+    channels = shape[-1]
+    producer: Windowed
     if is_depthwise(trace.isa, groups, weights.shape[1], channels):
         if channels > groups:
             x = gather(x, Tensor.constant(np.arange(channels) // (channels // groups)), 1)
@@ -99,14 +104,10 @@ def _float_convolution(x: Tensor, weights: Tensor, window: Window, groups: int, 
         taps = (
             trace.remember(("taps", products.identity(weights)), arrange) if products.is_static(weights) else arrange()
         )
-        kernel, description = FloatDepthwise(trace.isa, F32), "depthwise float32 FMA"
-        step = functools.partial(sliding_step, kernel, images_of(x), window, _FLOAT_ZERO, channels, weights=taps.ref)
+        producer = FloatDepthwiseConvolution(images_of(x), window, _FLOAT_ZERO, taps.ref, why_float=reason)
     else:
-        packed = _pack(weights, groups, len(pixels))[0]
-        description = str(packed)
-        step = functools.partial(convolution_step, trace.isa, images_of(x), window, _FLOAT_ZERO, RightOperand(packed))
-    label = Label(f"conv, {description}", "float", reason)
-    producer = Producer(lambda output: step(pixels, output, trace.threads), label)
+        filters = RightOperand(_pack(weights, groups, row_count(shape))[0])
+        producer = Convolution(images_of(x), window, _FLOAT_ZERO, filters, why_float=reason)
     return channels_first(Tensor.produced(accumulator(F32), FLOAT32, shape, producer))
 
 

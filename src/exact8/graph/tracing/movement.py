@@ -7,12 +7,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from exact8.kernels.moves.gather import gather_step
+from exact8.kernels.view import View, inverse
 from exact8.numerics import Shape
+from exact8.plan.memory import check_shape, check_size
+from exact8.plan.operations import Gathering
+from exact8.sizes import is_open, surely_at_least
 
 from .quantized import Dequantized, same_quantization
+from .size_arithmetic import MAX_ELEMENTS
 from .tensor import INT64, Tensor
-from .trace import Label, Trace, check_size, inverse
+from .trace import Trace
 
 
 def assemble(shape: Shape, pieces: Iterable[tuple[Sequence[slice], Tensor]], order: Sequence[int]) -> Tensor:
@@ -34,10 +38,12 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     if any((x.rank, x.shape[:axis], x.shape[axis + 1 :]) != (first.rank, before, after) for x in parts):
         raise ValueError(f"cannot join shapes {', '.join(str(x.shape) for x in parts)} along axis {axis}")
     shape = (*before, sum([x.shape[axis] for x in parts]), *after)
-    check_size(first.dtype, shape)
-    values = [x.value for x in parts if x.value is not None]
-    if len(values) == len(parts):
-        return Tensor.constant(np.concatenate(values, axis))
+    check_shape(shape)
+    if all(x.value is not None for x in parts) or (
+        all(x.elements is not None for x in parts) and math.prod(shape) <= MAX_ELEMENTS
+    ):
+        check_size(first.dtype, shape)
+        return Tensor.rearranging(lambda *arrays: np.concatenate(arrays, axis), *parts)
     if isinstance(first, Dequantized) and first.is_per_tensor:
         alike = [x for x in parts if isinstance(x, Dequantized) and same_quantization(x, first.scale, first.zero_point)]
         if len(alike) == len(parts):
@@ -47,7 +53,20 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         index = [slice(start, start + x.shape[axis]) if at == axis else slice(None) for at in range(x.rank)]
         pieces.append((index, x))
         start += x.shape[axis]
-    return assemble(shape, pieces, max(parts, key=lambda x: x.size).natural_order())
+    return assemble(shape, pieces, _joint_order(parts))
+
+
+def _joint_order(parts: Sequence[Tensor]) -> Sequence[int]:
+    """That of the largest part. A decoder's past may be longer or shorter than what it gains, and needs one plan."""
+    if is_open(*[x.size for x in parts]):
+        trace, orders = Trace.current(), [list(x.natural_order()) for x in parts]
+        if orders.count(orders[0]) == len(orders):
+            return orders[0]
+        innermost = {order[-1] for order in orders}
+        if len(innermost) == 1 and not trace.guards_layouts and surely_at_least(parts[0].shape[innermost.pop()], 2):
+            trace.has_unguarded_layout = True
+            return orders[0]
+    return max(parts, key=lambda x: x.size).natural_order()
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -57,27 +76,28 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if isinstance(x, Dequantized) and x.is_per_tensor:
         return x.with_codes(gather(x.codes, indices, axis))
     length, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    check_size(x.dtype, shape)
-    if indices.size and not length:
+    check_shape(shape)
+    if not length and indices.size:
         raise IndexError("an axis of length 0 has no indices")
-    if indices.value is not None and indices.size:
-        for index in {int(indices.value.min()), int(indices.value.max())}:
+    if (positions := indices.value) is not None and indices.size:
+        for index in {int(positions.min()), int(positions.max())}:
             if not -length <= index < length:
                 raise IndexError(f"an axis of length {length} has no index {index}")
         if x.value is not None:
-            return Tensor.constant(np.take(x.value, indices.value, axis))
+            check_size(x.dtype, shape)
+        if x.value is not None or (x.sizes is not None and math.prod(shape) <= MAX_ELEMENTS):
+            return Tensor.rearranging(lambda array: np.take(array, positions, axis), x)
         if indices.shape == ():
-            return x.along(axis, slice(index % length, index % length + 1)).reshape(shape)
+            start = index + length if index < 0 else index
+            return x.along(axis, slice(start, start + 1)).reshape(shape)
 
     trace, order = Trace.current(), list(x.plain().natural_order())
     source, place = x.plain().dense(order), order.index(axis)
     outer, inner = source.shape[:place], source.shape[place + 1 :]
     out = trace.allocate(x.dtype, (*outer, *indices.shape, *inner))
     if out.size:
-        sizes = math.prod(outer), length, math.prod(inner) * x.dtype.itemsize
-        positions, fault = indices.to(INT64).dense().ref, trace.index_fault(length)
-        step = gather_step(trace.isa, source.ref, sizes, positions, indices.size, out.ref, fault, trace.threads)
-        trace.add(step, Label("gather", "float" if x.dtype.kind == "f" else "integer"))
+        values = View.dense(source.ref, x.dtype, (math.prod(outer), length, math.prod(inner)))
+        trace.add(Gathering(values, indices.to(INT64).dense(), out.ref, trace.new_fault()))
     # In the result's axes, the gathered one has become as many as the indices have.
     moved = [range(a, a + indices.rank) if a == axis else [a + (indices.rank - 1) * (a > axis)] for a in order]
     return Tensor.of(out.transpose(inverse([each for axes in moved for each in axes])))

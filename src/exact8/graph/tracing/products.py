@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from exact8.kernels.formula.stages import bias_fits_int32
 from exact8.kernels.formula.terms import Term
-from exact8.kernels.matmul.packing import PackedWeights, dot_for_any_weights, pack_step, pack_weights, panel_bytes
+from exact8.kernels.matmul.packing import (
+    MANY_ROWS,
+    PackedWeights,
+    dot_for_any_weights,
+    pack_weights,
+    panel_bytes,
+)
 from exact8.kernels.matmul.product import Integers, Product
 from exact8.kernels.view import View
 from exact8.numerics import INT32_MAX, Array, DType, Shape, round_up
+from exact8.plan.operations import WeightPacking
+from exact8.sizes import is_open, same
 
 from . import quantized
 from .quantized import Affine, Dequantized, Scaled
 from .tensor import FLOAT32, INT8, INT32, UINT8, Tensor
-from .trace import Label, Trace
+from .trace import Trace
 
 # Less the most by which an int32 changes when it is rounded to float32.
 _EXACT_IN_FLOAT32 = 2**24 - 2**6
@@ -78,22 +88,33 @@ def why_float(a: Tensor, b: Tensor, a_axes: Iterable[int], b_axes: Iterable[int]
     return None
 
 
+def _fits(parameter: Shape, shape: Shape) -> bool:
+    pairs = zip(parameter[::-1], shape[::-1], strict=False)
+    return len(parameter) <= len(shape) and all(same(own, 1) or own == size or own == 1 for own, size in pairs)
+
+
 def check_codes(a: IntegerOperand, b: IntegerOperand, a_axes: Iterable[int], b_axes: Iterable[int], depth: int) -> None:
     for (codes, zero_point), axes in ((a, a_axes), (b, b_axes)):
         if codes.dtype not in (UINT8, INT8) or zero_point.dtype != codes.dtype:
             raise TypeError(
                 f"codes and their zero point must be uint8 or int8, not {codes.dtype} and {zero_point.dtype}"
             )
-        if _varies_along(zero_point, axes) or np.broadcast_shapes(codes.shape, zero_point.shape) != codes.shape:
+        if _varies_along(zero_point, axes) or not _fits(zero_point.shape, codes.shape):
             raise ValueError(f"a zero point of shape {zero_point.shape} does not fit codes of shape {codes.shape}")
     if depth * a.reach * b.reach > INT32_MAX:
         raise ValueError(f"a sum of {depth} products could overflow int32")
 
 
+def varies(size: int) -> bool:
+    """Whether another run could have another value. Weights are packed once, so this may not depend on the plan."""
+    scope = Trace.current().scope
+    return is_open(size) or any(not is_open(value) for value in scope.replacements.values())
+
+
 def pack(
     weights: Tensor, arrange: Callable[[Tensor], Tensor], key: Hashable, rows: int
 ) -> tuple[PackedWeights, View | None]:
-    """Pack `arrange(weights)`, a stack [matrices, K, N]: once if it is static, or else on every run.
+    """Pack `arrange(weights)`, a stack of K x N matrices: once if it is static, or else on every run.
 
     In that case the column sums of 8-bit weights are returned too, as [2, matrices, N].
     """
@@ -103,20 +124,20 @@ def pack(
         def pack_once() -> PackedWeights:
             values = arrange(weights.plain()).value
             assert values is not None
-            return pack_weights(trace.isa, values, max(rows, trace.least_rows))
+            stack = values.reshape(math.prod(values.shape[:-2]), *values.shape[-2:])
+            return pack_weights(trace.isa, stack, MANY_ROWS if varies(rows) else rows)
 
         return trace.remember(("packed", identity(weights), key), pack_once), None
 
     source = arrange(weights.plain()).stored()
-    dot, (matrices, depth, columns) = dot_for_any_weights(trace.isa, source.dtype), source.shape
-    panels = trace.allocate(UINT8, (panel_bytes(dot, source.shape),)).ref
+    dot, matrices = dot_for_any_weights(trace.isa, source.dtype), math.prod(source.shape[:-2])
+    depth, columns = source.shape[-2:]
+    panels = trace.allocate(UINT8, (panel_bytes(dot, (matrices, depth, columns)),)).ref
     sums = trace.allocate(INT32, (2, matrices, round_up(columns, dot.channels)))
+    packed = PackedWeights(dot, matrices, depth, columns, panels, np.empty(0))
     if matrices and columns:
-        label = Label("pack weights", "float" if source.dtype == FLOAT32 else "int8")
-        trace.add(pack_step(trace.isa, dot, source, panels, sums.ref, trace.threads), label)
-    return PackedWeights(dot, matrices, depth, columns, panels, np.empty(0)), sums[
-        slice(2), slice(None), slice(columns)
-    ]
+        trace.add(WeightPacking(source, packed, sums.ref))
+    return packed, View(sums.ref, INT32, (2, matrices, columns), sums.strides)
 
 
 def product_of(
@@ -144,9 +165,10 @@ def scale_sums(
         bias = bias.codes
     if bias is None or bias.dtype != INT32:
         total = sums(0)
-    elif bias.value is not None and np.abs(steps := bias.value.astype(np.int64)).max(initial=0) + bound <= INT32_MAX:
-        total, bias = sums(steps), None
+    elif bias.value is not None and bias_fits_int32(bias.value, bound):
+        total, bias = sums(bias.value.astype(np.int64)), None
     elif bias.value is not None and bound <= _EXACT_IN_FLOAT32:  # Both terms are exact, so this rounds once too.
+        steps = bias.value.astype(np.int64)
         rounded = steps.astype(np.float32)
         total, bias = sums(steps - rounded.astype(np.int64)).to(FLOAT32) + Tensor.constant(rounded), None
     else:

@@ -11,6 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from exact8.kernels.formula.terms import ROUNDER_BITS, Term
 from exact8.kernels.rows.symmetric import SMALLEST_NORMAL
 from exact8.kernels.view import View
 from exact8.numerics import FLOAT32_MAX, Array, Codes, DType, Shape
+from exact8.sizes import same_shape
 
 from .tensor import FLOAT32, INT32, Tensor, apply, broadcast_shapes
 
@@ -27,11 +29,58 @@ _MAX_PARTS = 16
 
 
 @dataclass(frozen=True, eq=False)
+class Varying:
+    """float64 numbers that follow from open sizes. Kernels do with them what NumPy would do with known ones."""
+
+    values: Tensor
+    least: float
+    """With `most`, bounds on the magnitudes that are not 0."""
+    most: float
+
+    __array_ufunc__ = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    def __add__(self, other: Reals) -> Varying:
+        return Varying(self.values + _operand(other), 0.0, self.most + _magnitudes(other)[1])
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: float) -> Varying:
+        return Varying(self.values * factor, self.least * abs(factor), self.most * abs(factor))
+
+    def __truediv__(self, unit: Array | float) -> Varying:
+        least, most = _magnitudes(np.asarray(unit))
+        return Varying(self.values / unit, self.least / most, self.most / least)
+
+
+Reals: TypeAlias = Array | Varying
+
+
+def _operand(reals: Reals) -> Tensor | Array:
+    return reals.values if isinstance(reals, Varying) else reals
+
+
+def _rounded(reals: Reals) -> Tensor | Array:
+    return reals.values.to(FLOAT32) if isinstance(reals, Varying) else reals
+
+
+def _magnitudes(reals: Reals) -> tuple[float, float]:
+    """The least that is not 0, and the largest."""
+    if isinstance(reals, Varying):
+        return reals.least, reals.most
+    magnitudes = np.abs(reals)
+    return np.min(magnitudes, initial=math.inf, where=magnitudes != 0), np.max(magnitudes, initial=0.0)
+
+
+@dataclass(frozen=True, eq=False)
 class Affine:
     """`clamp(sum(steps * scale) + bias)`. The steps are whole numbers, and the rest is float64."""
 
-    parts: tuple[tuple[Tensor, Array], ...]
-    bias: Array | None = None
+    parts: tuple[tuple[Tensor, Reals], ...]
+    bias: Reals | None = None
     low: float = -math.inf
     high: float = math.inf
 
@@ -46,20 +95,14 @@ class Affine:
 
     def in_units(self, unit: Array | float) -> Tensor:
         """Before the clamp. Each factor is rounded to float32 once, and each part is one FMA."""
-        total: Tensor | Array | None = None if self.bias is None else self.bias / unit
-        for steps, scale in self.parts:
-            real = steps.to(FLOAT32)
-            total = real * (scale / unit) if total is None else apply("fma", real, scale / unit, total)
-        assert isinstance(total, Tensor)
-        return total
+        parts = [(steps.to(FLOAT32), _rounded(scale / unit)) for steps, scale in self.parts]
+        return stages.weighted_sum(parts, None if self.bias is None else _rounded(self.bias / unit))
 
     def fits(self, unit: Array | float) -> bool:
         """Whether every factor is a normal float32."""
-        factors = [np.abs(scale / unit) for _, scale in self.parts]
-        fits_bias = self.bias is None or bool(np.all(np.abs(self.bias / unit) <= FLOAT32_MAX))
-        return fits_bias and all(
-            np.all((factor <= FLOAT32_MAX) & ((factor >= SMALLEST_NORMAL) | (factor == 0))) for factor in factors
-        )
+        factors = [_magnitudes(scale / unit) for _, scale in self.parts]
+        fits_bias = self.bias is None or _magnitudes(self.bias / unit)[1] <= FLOAT32_MAX
+        return bool(fits_bias and all(least >= SMALLEST_NORMAL and most <= FLOAT32_MAX for least, most in factors))
 
 
 class _Structured(Tensor):
@@ -106,6 +149,10 @@ class Scaled(_Structured):
 
     def settle(self) -> None:
         self.plain().settle()
+        self.round_to_floats()
+
+    def round_to_floats(self) -> None:
+        self.plain()
         self.affine = None
 
 
@@ -115,6 +162,7 @@ class Dequantized(_Structured):
     def __init__(self, codes: Tensor, scale: Tensor, zero_point: Tensor) -> None:
         if codes.dtype.kind not in "iu" or codes.dtype.itemsize > 4 or zero_point.dtype != codes.dtype:
             raise TypeError(f"cannot dequantize {codes.dtype} with a {zero_point.dtype} zero point")
+        scale, zero_point = scale.pinned(), zero_point.pinned()
         _check_parameters(codes, scale, zero_point)
         super().__init__(FLOAT32, codes.shape)
         self.codes, self.scale, self.zero_point = codes, scale, zero_point
@@ -204,16 +252,25 @@ def affine_of(x: Tensor) -> Affine | None:
     return None
 
 
-def real_values(x: Tensor) -> Array | None:
-    """In float64, if they are known while planning."""
+def real_values(x: Tensor) -> Reals | None:
+    """In float64, if they follow from constants and sizes. Open sizes must not change how a sum is rounded."""
     if isinstance(x, Dequantized):
-        if x.codes.value is None or x.scale.value is None or x.zero_point.value is None:
+        if x.scale.value is None or x.zero_point.value is None:
             return None
+        if x.codes.value is None:
+            if not x.codes.follows_from_sizes:
+                return None
+            values = (x.codes.to(np.float64) - x.zero_point.value) * x.scale.value
+            return Varying(values, 0.0, 2.0 ** (8 * x.codes.dtype.itemsize) * float(_magnitudes(x.scale.value)[1]))
         return np.asarray((x.codes.value.astype(np.float64) - x.zero_point.value) * x.scale.value)
     if isinstance(x, Scaled) and x.affine and len(x.affine.parts) == 1 and not x.affine.is_clamped:
         ((steps, scale),), bias = x.affine.parts, x.affine.bias
-        return None if steps.value is None else np.asarray(steps.value * scale + (0 if bias is None else bias))
-    return None if x.value is None else x.value.astype(np.float64)
+        if steps.value is None or isinstance(scale, Varying):
+            return None
+        total: Reals = steps.value * scale + (np.zeros(()) if bias is None else bias)
+        return total
+    value = x.pinned().value
+    return None if value is None else value.astype(np.float64)
 
 
 def on_codes(x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
@@ -226,6 +283,7 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     dtype = zero_point.dtype
     if x.dtype != FLOAT32 or dtype.kind not in "iu" or dtype.itemsize > 2:
         raise TypeError(f"cannot quantize {x.dtype} to {dtype}")
+    scale, zero_point = scale.pinned(), zero_point.pinned()
     _check_parameters(x, scale, zero_point)
     if scale.value is None or zero_point.value is None or dtype.itemsize > 1:
         return _to_codes(x / scale, zero_point, dtype)
@@ -251,8 +309,7 @@ def _to_codes(steps: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
 def add(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == b.dtype and (isinstance(a, _Structured) or isinstance(b, _Structured)):
         for x, other in ((a, b), (b, a)):
-            bias = real_values(other)
-            if bias is not None and (first := affine_of(x)) and not first.is_clamped:
+            if _takes_a_bias(x) and (bias := real_values(other)) is not None and (first := affine_of(x)):
                 return Scaled(replace(first, bias=bias if first.bias is None else first.bias + bias))
         _settle_rival(a, b)
         first, second = affine_of(a), affine_of(b)
@@ -263,6 +320,13 @@ def add(a: Tensor, b: Tensor) -> Tensor:
         if first and second and not second.is_clamped and isinstance(a, Dequantized):
             return Scaled(replace(second, parts=second.parts + first.parts))
     return a + b
+
+
+def _takes_a_bias(x: Tensor) -> bool:
+    """Whether it is an `Affine` with no clamp."""
+    if isinstance(x, Scaled):
+        return x.affine is not None and not x.affine.is_clamped
+    return isinstance(x, Dequantized) and x.scale.value is not None
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
@@ -291,7 +355,7 @@ def _settle_rival(a: Tensor, b: Tensor) -> None:
     """Where only one of two formulas can go on, store the other as codes and not as floats."""
     shape = broadcast_shapes([a.shape, b.shape])
     for x in (a, b):
-        if isinstance(x, Dequantized) and x.shape != shape:
+        if isinstance(x, Dequantized) and not same_shape(x.shape, shape):
             x.settle()
     if isinstance(a, Dequantized) and isinstance(b, Dequantized):
         producers = a.codes._producer, b.codes._producer

@@ -1,6 +1,6 @@
 """Tensors while a plan is traced.
 
-A tensor is a constant, a view of memory, or a formula that has not been stored yet. Elementwise
+A tensor is a constant, a few open sizes, a view of memory, or a formula that has not been stored yet. Elementwise
 operations only grow the formula, so they fuse with one another and into the output stage of the kernel
 that feeds them. Transposes and slices only change the view, so a layout passes from layer to layer until
 some kernel needs another.
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,16 +18,17 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from exact8.jit import Type
 from exact8.kernels.formula import operations  # noqa: F401  Registers what formulas may use.
-from exact8.kernels.formula.elementwise import Evaluator, elementwise_step, output_stage
-from exact8.kernels.formula.tables import with_tables
 from exact8.kernels.formula.terms import Term, linearize
-from exact8.kernels.moves.transpose import transpose_step
-from exact8.kernels.view import View
+from exact8.kernels.view import View, inverse
 from exact8.numerics import Array, DType, Shape
-from exact8.runtime import Step
+from exact8.plan.layout import is_identity, order_of_largest
+from exact8.plan.memory import SizeTable, check_shape, check_size
+from exact8.plan.operations import Elementwise, Stage, Staged
+from exact8.runtime import Ref
+from exact8.sizes import OpenSize, is_open, same, same_shape
 
-from ..model import Node
-from .trace import Kind, Label, Trace, check_size, inverse
+from . import size_arithmetic
+from .trace import Trace
 
 BOOL, FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 UINT8, INT8, INT32, INT64 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
@@ -36,7 +37,6 @@ TensorOrValue: TypeAlias = "Tensor | ArrayLike"
 
 # A formula is stored before it outgrows the registers, and before broadcasting would repeat more than this.
 _MAX_COST, _MAX_REPEATED_COST = 48, 3
-NARROW = 8
 
 # Operations for which NumPy gives the kernels' bits on every CPU. Other constants are folded by kernels.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
@@ -48,40 +48,70 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-@dataclass(eq=False)
-class Producer:
-    """A kernel that waits for its output stage."""
-
-    step: Callable[[Evaluator], Step]
-    label: Label
-    factors: tuple[Tensor, Tensor] | None = None
-    """For a float matmul that attention can take in."""
-    scores: Tensor | None = None
-    """For a softmax of such a matmul's result."""
-
-
 class Tensor:
     value: Array | None = None
     """The elements, if they are known while planning."""
     is_static = False
     """Whether `value` is a view of one of the model's constants, and the same in every plan."""
+    sizes: Array | None = None
+    """The elements, if they are a few numbers of which some are open. See `size_arithmetic`."""
+    follows_from_sizes = False
+    """Whether it would have a `value` if no size were open."""
+    derivation: Callable[[], Array] | None = None
+    """Computes that value now, which pins the sizes."""
     _view: View | None = None
     _term: Term | None = None
     _cost = 0
-    _producer: Producer | None = None
+    _producer: Staged | None = None
+    """The operation whose output stage the formula will be."""
     _order: Sequence[int] = ()
     """With a producer: this tensor's axes in the order of the producer's."""
 
     __array_ufunc__ = None
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
-        self.dtype, self.shape, self._origin = dtype, shape, Trace.current().node
+        self.dtype, self.shape, self._origin = dtype, shape, Trace.current().origin
 
     @staticmethod
     def constant(value: ArrayLike, dtype: DTypeLike | None = None, *, is_static: bool = False) -> Tensor:
+        """Open sizes need a dtype."""
+        if type(value) is OpenSize or (isinstance(value, tuple) and is_open(*value)):
+            return Tensor._of_objects(size_arithmetic.boxed(value), INT64).to(np.dtype(dtype))
         array = np.asarray(value, dtype)
         tensor = Tensor(array.dtype, array.shape)
         tensor.value, tensor.is_static = array, is_static
+        return tensor
+
+    @staticmethod
+    def _of_objects(array: Array, dtype: DType) -> Tensor:
+        if not size_arithmetic.has_open(array):
+            return Tensor.constant(array, dtype)
+        tensor = Tensor(dtype, array.shape)
+        tensor.sizes = array
+        return tensor
+
+    @staticmethod
+    def rearranging(move: Callable[..., Any], *parts: Tensor) -> Tensor:
+        """What a NumPy function that only moves elements gives, for tensors that have `elements`."""
+        return Tensor._of_objects(size_arithmetic.boxed(move(*[x.elements for x in parts])), parts[0].dtype)
+
+    @staticmethod
+    def table(dtype: DType, shape: Shape, function: Callable[..., Array], *sizes: int) -> Tensor:
+        """`function(*sizes)`: now if none is open, or else once for each new shape. It may hold no open size."""
+        if is_open(*sizes):
+            return Tensor.of(Trace.current().new_argument(dtype, shape, SizeTable(function, sizes)))
+        check_size(dtype, shape)
+        return Tensor.constant(np.reshape(function(*sizes), shape), dtype)
+
+    @staticmethod
+    def counting(count: int, start: int = 0, step: int = 1) -> Tensor:
+        """The int64 vector `start + step * position`."""
+        if not is_open(count, start, step):
+            check_size(INT64, (count,))
+            return Tensor.constant(start + np.arange(count, dtype=np.int64) * step)
+        check_shape((count,))
+        tensor = Tensor(INT64, (count,))
+        tensor._term = Term.index(start, step, count)
         return tensor
 
     @staticmethod
@@ -91,9 +121,9 @@ class Tensor:
         return tensor
 
     @staticmethod
-    def produced(term: Term, dtype: DType, shape: Shape, producer: Producer) -> Tensor:
+    def produced(term: Term, dtype: DType, shape: Shape, producer: Staged) -> Tensor:
         """A formula on the producer's accumulators, whose columns are the last axis of `shape`."""
-        check_size(dtype, shape)
+        check_shape(shape)
         tensor = Tensor(dtype, shape)
         tensor._term, tensor._producer, tensor._order = term, producer, range(len(shape))
         tensor._cost = _MAX_REPEATED_COST + 1
@@ -112,9 +142,14 @@ class Tensor:
         return self._term is not None
 
     @property
-    def waits_for(self) -> Producer | None:
-        """The kernel that has yet to compute it, if it has that kernel's axes in their order."""
-        return self._producer if _is_identity(self._order) else None
+    def elements(self) -> Array | None:
+        return self.sizes if self.value is None else self.value
+
+    def pinned(self) -> Tensor:
+        """A constant if it follows from sizes, and otherwise itself."""
+        if self.sizes is not None:
+            return Tensor.constant(size_arithmetic.pinned(self.sizes, self.dtype))
+        return Tensor.constant(self.derivation()) if self.derivation else self
 
     def plain(self) -> Tensor:
         """The same elements, without what a subclass knows about their structure."""
@@ -132,6 +167,9 @@ class Tensor:
         self._term, self._cost = term, source._cost + 1
         self._producer, self._order = source._producer, source._order
 
+    def round_to_floats(self) -> None:
+        """Give later readers the bits that they would get if it were stored."""
+
     def settle(self) -> None:
         """Store what would otherwise be computed once for each reader."""
         if self._term is not None:
@@ -141,6 +179,8 @@ class Tensor:
         """In memory. If it is not there yet, its axes go in `order`, or in the order that is cheapest."""
         if self.value is not None:
             return View.of(self.value)
+        if self._view is None and self.sizes is not None:
+            self._view = _view_of_sizes(self.sizes, self.dtype)
         if self._view is None:
             view = Trace.current().allocate(self.dtype, self.shape, order or self.natural_order())
             self.store_in(view)
@@ -161,17 +201,17 @@ class Tensor:
 
     def store_in(self, out: View) -> None:
         """Compute or copy the elements into `out`, to which they broadcast. A formula then lives there."""
-        trace = Trace.current()
-        if self._producer and out.shape != self.shape:
+        is_whole = same_shape(out.shape, self.shape)
+        if self._producer and not is_whole:
             self.stored()
-        term = with_tables(trace.isa, self._term) if self._term and out.size else self.term()
-        if out.size and self._producer:
-            stage = output_stage(trace.isa, _transposed(term, self._order), out.transpose(self._order))
-            step = self._producer.step(stage)
-            trace.add(step, self._producer.label, self._origin)
-        elif out.size:
-            _add_elementwise_step(term, out, self._origin if self._term else None)
-        if self._term is not None and out.shape == self.shape:
+        trace, term = Trace.current(), self.term()
+        if self._producer:
+            if out.size:
+                stage = Stage(term.transposed(self._order), out.transpose(self._order))
+                trace.add(replace(self._producer, stage=stage), self._origin)
+        elif not same(out.size, 0):
+            trace.add(Elementwise(stage=Stage(term, out)), self._origin if self._term else None)
+        if self._term is not None and is_whole:
             self._view, self._term, self._producer, self._cost = out, None, None, 0
 
     def natural_order(self) -> Sequence[int]:
@@ -181,47 +221,60 @@ class Tensor:
         if self.rank < 2:
             return range(self.rank)
         views = linearize(self._term)[1] if self._term else [self.stored()]
-        return _memory_order(max(views, key=_distinct_elements).broadcast_to(self.shape))
+        return order_of_largest(views, self.shape)
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
-        if _is_identity(axes):
+        if is_identity(axes):
             return self
         if self.value is not None:
             return Tensor.constant(self.value.transpose(axes), is_static=self.is_static)
+        if self.sizes is not None:
+            return Tensor.rearranging(lambda sizes: sizes.transpose(axes), self)
         if self._term is None:
             return Tensor.of(self.stored().transpose(axes))
         tensor, position = Tensor(self.dtype, tuple([self.shape[axis] for axis in axes])), inverse(axes)
-        tensor._extend(self, _transposed(self._term, axes))
+        tensor._extend(self, self._term.transposed(axes))
         tensor._order = [position[axis] for axis in self._order]
         return tensor
 
     def reshape(self, shape: Shape) -> Tensor:
-        if shape == self.shape:
+        if same_shape(shape, self.shape):
             return self
-        check_size(self.dtype, shape)
+        check_shape(shape)
         if math.prod(shape) != self.size:
             raise ValueError(f"cannot reshape {self.shape} to {shape}")
-        if self.value is not None:
+        if self.value is not None and not is_open(*shape):
+            check_size(self.dtype, shape)
             value = self.value.reshape(shape)
             return Tensor.constant(value, is_static=self.is_static and np.may_share_memory(value, self.value))
+        if self.sizes is not None:
+            return Tensor.rearranging(lambda sizes: sizes.reshape(shape), self)
         # Storing rows in another order is free, and saves the copy.
         keeps_rows = self._producer and self._order[-1] == self.rank - 1
-        view = self.stored(range(self.rank) if keeps_rows else None).reshape(shape)
+        stored = self.stored(range(self.rank) if keeps_rows else None)
+        view = stored.reshape(shape)
+        if view is None and is_open(*self.shape, *shape) and not is_identity(order_of_largest([stored], self.shape)):
+            view = stored.reshape(shape, guarded=True)  # Some sizes might keep the layout, which a copy would lose.
         return Tensor.of(view or View.dense(self.dense().ref, self.dtype, shape))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
-        if shape == self.shape:
+        if same_shape(shape, self.shape):
             return self
-        check_size(self.dtype, shape)
-        if self.value is not None:
+        check_shape(shape)
+        if self.value is not None and not is_open(*shape):
+            check_size(self.dtype, shape)
             return Tensor.constant(np.broadcast_to(self.value, shape))
+        if self.sizes is not None and _is_small(shape):
+            return Tensor.rearranging(lambda sizes: np.broadcast_to(sizes, shape), self)
         return Tensor.of(self.stored().broadcast_to(shape))
 
     def __getitem__(self, index: Sequence[slice]) -> Tensor:
         """One slice for each axis."""
+        if self.elements is None or any(is_open(part.start, part.stop) for part in index):
+            return Tensor.of(self.stored()[index])
         if self.value is not None:
             return Tensor.constant(self.value[tuple(index)], is_static=self.is_static)
-        return Tensor.of(self.stored()[index])
+        return Tensor.rearranging(lambda sizes: sizes[tuple(index)], self)
 
     def along(self, axis: int, part: slice) -> Tensor:
         return self[[part if index == axis else slice(None) for index in range(self.rank)]]
@@ -234,6 +287,9 @@ class Tensor:
         if self.value is not None and (self.dtype.kind != "f" or dtype.kind in "fb"):
             return Tensor.constant(self.value.astype(dtype))
         return apply("to_bool" if dtype == BOOL else "cast", self, dtype=dtype)
+
+    def apply(self, operation: str, *others: TensorOrValue) -> Tensor:
+        return apply(operation, self, *others)
 
     def __add__(self, other: TensorOrValue) -> Tensor:
         return apply("add", self, other)
@@ -273,8 +329,10 @@ def apply(operation: str, *operands: TensorOrValue, dtype: DType | None = None, 
         check_size(result.dtype, result.shape)
         return Tensor.constant(_IN_NUMPY[operation](*[x.value for x in inputs]), result.dtype)
 
+    if any(x.sizes is not None for x in inputs) and (folded := _on_sizes(operation, inputs, result)):
+        return folded
     for x in inputs:
-        is_repeated = x.shape != result.shape and x._cost > _MAX_REPEATED_COST
+        is_repeated = x._cost > _MAX_REPEATED_COST and not same_shape(x.shape, result.shape)
         is_rival = x._producer and result._producer and (x._producer, *x._order) != (result._producer, *result._order)
         if is_repeated or is_rival or x._cost > _MAX_COST:
             x.settle()
@@ -283,6 +341,24 @@ def apply(operation: str, *operands: TensorOrValue, dtype: DType | None = None, 
     result._term = Term(operation, Type.of(result.dtype), tuple([x.term() for x in inputs]))
     result._cost = 1 + sum([x._cost for x in inputs])
     return result
+
+
+def _on_sizes(operation: str, inputs: list[Tensor], result: Tensor) -> Tensor | None:
+    arrays = [x.elements for x in inputs if x.elements is not None]
+    if len(arrays) < len(inputs) or not _is_small(result.shape):
+        return None
+    values = size_arithmetic.operate(operation, arrays, inputs[-1].dtype, result.dtype)
+    return None if values is None else Tensor._of_objects(values, result.dtype)
+
+
+def _is_small(shape: Shape) -> bool:
+    return not is_open(*shape) and math.prod(shape) <= size_arithmetic.MAX_ELEMENTS
+
+
+def _view_of_sizes(sizes: Array, dtype: DType) -> View:
+    if dtype == INT64:
+        return View.dense(Ref.record(sizes.flat), dtype, sizes.shape)
+    return Trace.current().new_argument(dtype, sizes.shape, size_arithmetic.table_of(sizes))
 
 
 def require(dtype: DType, *tensors: Tensor) -> None:
@@ -299,52 +375,21 @@ def normalize_axis(axis: int, rank: int) -> int:
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape and shape != result:
+        if shape and not same_shape(shape, result):
             extra = len(shape) - len(result)
-            pairs = list(zip((1,) * extra + result, (1,) * -extra + shape, strict=True))
-            if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            sizes = list(map(_broadcast, (1,) * extra + result, (1,) * -extra + shape))
+            if any(size is None for size in sizes):
                 raise ValueError(f"shapes {result} and {shape} do not broadcast")
-            result = tuple([b if a == 1 else a for a, b in pairs])
+            result = tuple(sizes)  # type: ignore[arg-type]
     return result
 
 
-def _is_identity(axes: Sequence[int]) -> bool:
-    return list(axes) == list(range(len(axes)))
-
-
-def _transposed(term: Term, axes: Sequence[int]) -> Term:
-    return term if _is_identity(axes) else term.with_views(lambda view: view.transpose(axes) if view.shape else view)
-
-
-def _distinct_elements(view: View) -> int:
-    return math.prod([size for size, stride in zip(view.shape, view.strides, strict=True) if stride])
-
-
-def _memory_order(view: View) -> list[int]:
-    """Axes along which nothing changes keep their places."""
-    moving = [axis for axis, stride in enumerate(view.strides) if stride and view.shape[axis] > 1]
-    order = list(range(len(view.shape)))
-    for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(view.strides[axis])), strict=True):
-        order[place] = axis
-    return order
-
-
-def _kind(dtypes: set[DType]) -> Kind:
-    return "int8" if dtypes & {UINT8, INT8} else "float" if FLOAT32 in dtypes else "integer"
-
-
-def _add_elementwise_step(term: Term, out: View, origin: Node | None) -> None:
-    trace, order = Trace.current(), _memory_order(out)
-    is_narrow = order == [0, 2, 3, 1] and out.shape[1] < NARROW
-    source = term.view and term.view.broadcast_to(out.shape).transpose(order)
-    if source and not is_narrow and (step := transpose_step(trace.isa, source, out.transpose(order), trace.threads)):
-        trace.add(step, Label("transpose", _kind({out.dtype})), origin)
-        return
-    views = linearize(term)[1]
-    # Between two layouts, follow the result's unless its rows are pixels too short for a vector, like RGB.
-    # Only channels count: a choice by a size that varies would need another kernel for a new shape.
-    if is_narrow:
-        order = _memory_order(max(views, key=_distinct_elements).broadcast_to(out.shape))
-    dtypes = {out.dtype, *(view.dtype for view in views if view.size == out.size)}
-    label = Label("copy" if term.view else "elementwise", _kind(dtypes))
-    trace.add(elementwise_step(trace.isa, _transposed(term, order), out.transpose(order), trace.threads), label, origin)
+def _broadcast(a: int, b: int) -> int | None:
+    """Whether an open size is 1 is asked last, so that one plan serves 1 and more."""
+    if same(b, 1):
+        return a
+    if same(a, 1):
+        return b
+    if a == b:
+        return b if is_open(a) and not is_open(b) else a
+    return b if a == 1 else a if b == 1 else None

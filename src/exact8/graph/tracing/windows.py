@@ -9,18 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from exact8.jit import Type
-from exact8.kernels.conv.pooling import PoolWindow
-from exact8.kernels.conv.sliding import sliding_step
 from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Window
 from exact8.kernels.formula.terms import accumulator
 from exact8.kernels.rows.reduction import Reduction
 from exact8.kernels.view import View
 from exact8.numerics import Shape
+from exact8.plan.operations import Pooling
 from exact8.runtime import Ref
+from exact8.sizes import same
 
 from ..model import quoted
-from .tensor import Producer, Tensor
-from .trace import Label, Trace
+from .tensor import Tensor
 
 
 class Slide(NamedTuple):
@@ -77,17 +76,17 @@ def window_of(slides: Sequence[Slide]) -> Window:
 
 def result_shape(x: Tensor, window: Window, channels: int) -> Shape:
     """With channels last."""
-    sizes = [window.out_size(axis, size) for axis, size in enumerate(x.shape[2:], 4 - x.rank)]
-    if any(out < 1 and size for out, size in zip(sizes, x.shape[2:], strict=True)):
+    sizes = window.result_sides((1, *x.shape[2:])[-2:])
+    if sizes is None:
         raise ValueError(f"its window does not fit in an input of shape {x.shape}")
-    return (x.shape[0], *(max(size, 0) for size in sizes), channels)
+    return (x.shape[0], *sizes[4 - x.rank :], channels)
 
 
 def images_of(x: Tensor) -> View:
     """As NHWC with contiguous channels. A line is an image 1 high."""
     order = (0, *range(2, x.rank), 1)
     view = x.stored(order).transpose(order)
-    if view.strides[-1] != x.dtype.itemsize and view.shape[-1] > 1:
+    if not same(view.strides[-1], x.dtype.itemsize) and view.shape[-1] > 1:
         view = x.dense(order)
     return view if x.rank == 4 else view.transpose((1, 0, 2, 3))
 
@@ -105,11 +104,7 @@ def pool(x: Tensor, slides: Sequence[Slide], reduction: Reduction) -> Tensor:
             planes.reshape((batch, channels, depth, math.prod(planes.shape[2:]))), [slides[0], Slide(1)], reduction
         )
         return lines.reshape((*lines.shape[:3], *planes.shape[2:]))
-    trace, window, element = Trace.current(), window_of(slides), Type.of(x.dtype)
-    kernel, shape, images = PoolWindow(trace.isa, element, reduction), result_shape(x, window, x.shape[1]), images_of(x)
-    padding, pixels = Ref.to(np.array(reduction.identity(element), x.dtype)), range(math.prod(shape[:-1]))
-    producer = Producer(
-        lambda output: sliding_step(kernel, images, window, padding, shape[-1], pixels, output, trace.threads),
-        Label(f"{reduction.name.lower()} pool", "float" if element.is_float else "int8"),
-    )
-    return channels_first(Tensor.produced(accumulator(kernel.sums), kernel.sums.dtype, shape, producer))
+    window, element = window_of(slides), Type.of(x.dtype)
+    shape, sums = result_shape(x, window, x.shape[1]), reduction.accumulator(element)
+    producer = Pooling(images_of(x), window, Ref.to(np.array(reduction.identity(element), x.dtype)), reduction)
+    return channels_first(Tensor.produced(accumulator(sums), sums.dtype, shape, producer))

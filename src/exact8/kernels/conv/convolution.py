@@ -9,13 +9,13 @@ from typing import Protocol
 import numpy as np
 
 from exact8.isa import Isa
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import Array, DType, Shape, Span
 from exact8.runtime import Ref, Step
 
 from ..formula.elementwise import Evaluator
 from ..formula.terms import Term
 from ..matmul.gemm import gemm_step
-from ..matmul.operands import Activations, Plane, RightOperand
+from ..matmul.operands import Activations, Planes, RightOperand
 from ..matmul.packing import pack_weights
 from ..matmul.product import Integers, Product
 from ..view import View
@@ -30,13 +30,13 @@ def is_depthwise(isa: Isa, groups: int, group_channels: int, channels: int) -> b
 
 
 def convolution_step(
-    isa: Isa, images: View, window: Window, padding: Ref, operand: RightOperand, pixels: range, output: Evaluator,
+    isa: Isa, images: View, window: Window, padding: Ref, operand: RightOperand, pixels: Span, output: Evaluator,
     threads: int,
 ) -> Step:  # fmt: skip
     """One matrix a group. `images` is NHWC with contiguous channels. `padding` is the byte for zero."""
-    groups = np.arange(operand.weights.matrices)
-    tap_bytes = images.shape[3] // len(groups) * images.dtype.itemsize
-    planes = Plane.table(groups * tap_bytes, groups, pixels.start, pixels.stop, 0, groups * operand.weights.columns)
+    groups = operand.weights.matrices
+    tap_bytes = images.shape[3] // groups * images.dtype.itemsize
+    planes = Planes.of_groups(groups, tap_bytes, operand.weights.columns, pixels)
     activations = Activations(images.ref, images.dtype, window.over(images), tap_bytes, padding)
     return gemm_step(isa, activations, operand, planes, output, threads)
 
@@ -50,7 +50,7 @@ class ConvolutionWeights(Protocol):
     def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term: ...
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
     ) -> Step: ...
 
 
@@ -69,7 +69,7 @@ class DirectWeights:
         return self.product.exact_sums(input_zero_point, bias)
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
     ) -> Step:
         return convolution_step(isa, images, window, padding, self.product.operand, pixels, output, threads)
 

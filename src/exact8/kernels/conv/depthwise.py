@@ -13,7 +13,7 @@ import numpy as np
 from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import I16, I32, I64, Pointer, Type, Value, Var, loop
-from exact8.numerics import Array, round_up
+from exact8.numerics import Array, Span, round_up
 from exact8.runtime import Ref, Step, aligned_empty
 
 from ..formula.elementwise import Evaluator
@@ -63,7 +63,7 @@ class DepthwiseWeights(CentredWeights):
         return "depthwise int16 pairs"
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
     ) -> Step:
         gathered, taps = self.sources is not None, math.prod(window.taps)
         held = taps if taps <= _HELD_TAPS and not gathered else None

@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from exact8 import jit
 from exact8.jit import I64, Pointer, Type, Value, loop, when
-from exact8.numerics import Array, ceil_div, round_up
+from exact8.numerics import Span, ceil_div, round_up
 from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
+from exact8.sizes import maximum
 
 from ..base import IsaKernel, scratch_offsets, task_size
 from ..formula.elementwise import Evaluator, Tile, evaluate
 from ..view import View
-from .window import Geometry, Run, Window, is_all_inside, is_inside, runs
+from .window import Geometry, Run, Window, is_all_inside, is_inside, runs, tap_bytes
 
 _TILE_SUMS = 4096
 _FILL_LANES = 16
@@ -29,7 +28,6 @@ class _Arguments(NamedTuple):
     geometry: Geometry
     input_channels: int
     padding: Ref
-    tap_offsets: Ref
     taps: int
     weights: Ref
     sources: Ref
@@ -41,6 +39,7 @@ class _Arguments(NamedTuple):
     tile_pixels: int
     padding_at: int
     taps_at: int
+    tap_offsets_at: int
     output: Evaluator
 
 
@@ -70,12 +69,14 @@ class Sliding(IsaKernel):
         for channel in loop(0, args.input_channels, _FILL_LANES):
             (padding_pixel + channel).store(padding.splat(_FILL_LANES))
 
+        tap_offsets = (scratch + args.tap_offsets_at).view(I64)
+        _list_tap_offsets(args.geometry, args.taps, tap_offsets)
         start = args.first_pixel + task * args.task_pixels
         end = jit.minimum(args.end_pixel, start + args.task_pixels)
         for first in loop(start, end, args.tile_pixels):
             pixels = jit.minimum(args.tile_pixels, end - first)
             for run in runs(args.geometry, args.images, first, pixels, in_padded_lines=False):
-                _point_at_taps(args.geometry, run, args.tap_offsets.view(I64), args.taps, padding_pixel, taps)
+                _point_at_taps(args.geometry, run, tap_offsets, args.taps, padding_pixel, taps)
                 self.combine_taps(args, taps, sums + run.pixel * args.pitch, run.length)
             evaluate(args.output, buffers, Tile(first, pixels, 0, args.channels), sums, args.pitch, sums)
 
@@ -95,31 +96,32 @@ def _point_at_taps(geometry: Any, run: Run, offsets: Pointer, count: Value, padd
                 (taps + tap).store_pointer(padding.unless(inside, run.corner + offsets[tap]))
 
 
-def _tap_offsets(geometry: Geometry) -> Array:
+def _list_tap_offsets(geometry: Any, count: Value, offsets: Pointer) -> None:
     """Each tap's distance in bytes from the window's corner, then a spare."""
-    y, x = (np.arange(a.taps, dtype=np.int64) * a.dilation * a.stride_bytes for a in (geometry.y, geometry.x))
-    return np.append(np.add.outer(y, x), 0)
+    for y in loop(0, geometry.y.taps):
+        for x in loop(0, geometry.x.taps):
+            offsets[y * geometry.x.taps + x] = y * tap_bytes(geometry.y) + x * tap_bytes(geometry.x)
+    offsets[count] = 0
 
 
 def sliding_step(
-    kernel: Sliding, images: View, window: Window, padding: Ref, channels: int, pixels: range,
+    kernel: Sliding, images: View, window: Window, padding: Ref, channels: int, pixels: Span,
     output: Evaluator, threads: int, weights: Ref = _NOTHING, sources: Ref = _NOTHING,
 ) -> Step:  # fmt: skip
     """`images` is NHWC with contiguous channels. `padding` is the element that stands outside them."""
     geometry = window.over(images)
-    offsets, pitch = _tap_offsets(geometry), max(channels, 2 * kernel.isa.lanes)
-    tile_pixels = max(1, _TILE_SUMS // pitch)
-    task_pixels = task_size(len(pixels), pitch * (offsets.size + 4) / 16, threads)
+    taps, pitch = window.taps[0] * window.taps[1], maximum(channels, 2 * kernel.isa.lanes)
+    tile_pixels = maximum(1, _TILE_SUMS // pitch)
+    task_pixels = task_size(pixels.length, pitch * (taps + 5), 16, threads)
     padding_bytes = round_up(images.shape[-1], _FILL_LANES) * kernel.element.size
-    sizes = tile_pixels * pitch * kernel.sums.size, padding_bytes, offsets.nbytes
-    _, padding_at, taps_at, scratch_bytes = scratch_offsets(sizes)
+    sizes = tile_pixels * pitch * kernel.sums.size, padding_bytes, *[(taps + 1) * I64.size] * 2
+    _, padding_at, taps_at, tap_offsets_at, scratch_bytes = scratch_offsets(sizes)
     arguments = _Arguments(
         images=images.ref,
         geometry=geometry,
         input_channels=images.shape[-1],
         padding=padding,
-        tap_offsets=Ref.to(offsets),
-        taps=offsets.size - 1,
+        taps=taps,
         weights=weights,
         sources=sources,
         channels=channels,
@@ -130,7 +132,8 @@ def sliding_step(
         tile_pixels=tile_pixels,
         padding_at=padding_at,
         taps_at=taps_at,
+        tap_offsets_at=tap_offsets_at,
         output=output,
     )
-    products = len(pixels) * channels * (offsets.size - 1) * (weights is not _NOTHING)
-    return Step(kernel, arguments, ceil_div(len(pixels), task_pixels), scratch_bytes, products)
+    products = pixels.length * channels * taps * (weights is not _NOTHING)
+    return Step(kernel, arguments, ceil_div(pixels.length, task_pixels), scratch_bytes, products)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,6 +10,7 @@ from exact8 import jit
 from exact8.jit import U64, Pointer, Value, Var, loop, when, while_
 from exact8.numerics import ceil_div
 from exact8.runtime import Ref, read
+from exact8.sizes import maximum
 
 from ..base import IsaKernel
 from ..moves.copies import copy_bytes, fill_bytes
@@ -54,11 +55,18 @@ class Window:
     def same_padding(self, axis: int, size: int) -> Pair:
         """Pads to an output of `ceil(size / stride)`. An odd pixel goes after."""
         stride = self.strides[axis]
-        total = max((ceil_div(size, stride) - 1) * stride + self.span(axis) - size, 0)
+        total = maximum((ceil_div(size, stride) - 1) * stride + self.span(axis) - size, 0)
         return total // 2, total - total // 2
 
     def out_size(self, axis: int, size: int) -> int:
         return (size + sum(self.padding[axis]) - self.span(axis)) // self.strides[axis] + 1
+
+    def result_sides(self, sides: Sequence[int]) -> Pair | None:
+        """For images of this height and width. None if it does not fit, though it does fit a side of 0."""
+        height, width = (self.out_size(axis, size) for axis, size in enumerate(sides))
+        if (height < 1 and sides[0]) or (width < 1 and sides[1]):
+            return None
+        return max(height, 0), max(width, 0)
 
     def over(self, images: View) -> Geometry:
         y, x = (

@@ -18,8 +18,9 @@ import numpy as np
 from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import I16, I32, I64, U8, Pointer, Type, Value, Var, loop, when, while_
-from exact8.numerics import Array, DType, Shape, ceil_div, round_up
+from exact8.numerics import Array, DType, Shape, Span, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read, weight_memory
+from exact8.sizes import minimum, one_if_at_least, same
 
 from ..base import IsaKernel, scratch_offsets, task_size
 from ..formula.elementwise import Evaluator, Tile, evaluate
@@ -147,23 +148,26 @@ class WinogradWeights(CentredWeights):
         return "Winograd in int16"
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: range, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
     ) -> Step:
         geometry, width, inputs = window.over(images), self.dot.channels, images.shape[-1]
         height, line = geometry.y.out_size, geometry.x.out_size
         down, across = ceil_div(height, _SIDE), ceil_div(line, _SIDE)
-        first, last = (divmod(pixel // line, height) for pixel in (pixels[0], pixels[-1]))
-        tiles = range((first[0] * down + first[1] // _SIDE) * across, (last[0] * down + last[1] // _SIDE + 1) * across)
-
+        tiles = Span(0, images.shape[0] * down * across)
+        if not (same(pixels.start, 0) and same(pixels.stop, images.shape[0] * height * line)):
+            first, last = (divmod(pixel // line, height) for pixel in (pixels.start, pixels.stop - 1))
+            bands = first[0] * down + first[1] // _SIDE, last[0] * down + last[1] // _SIDE + 1
+            tiles = Span(bands[0] * across, bands[1] * across)
         depth = round_up(inputs, self.dot.depth)
         tile_bytes = _POINTS * round_up(depth, _SLICE) * I16.size
         most = min(_MAX_BLOCK_TILES, max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes))
-        blocks = ceil_div(len(tiles), most)
-        if len(tiles) * _TILE_COST > len(self.sums) * _FILTER_COST * 2:  # Threads repeat the cheaper transform.
-            blocks = round_up(blocks, threads)
-        block_tiles = min(len(tiles), round_up(ceil_div(len(tiles), blocks), 2))
-        blocks, panels = ceil_div(len(tiles), block_tiles), len(self.packed)
-        task_panels = min(panels, task_size(blocks * panels, _POINTS * block_tiles * depth * width / 25, threads))
+        blocks = ceil_div(tiles.length, most)
+        # Threads repeat the cheaper transform.
+        splits_tiles = one_if_at_least(tiles.length * _TILE_COST, int(len(self.sums) * _FILTER_COST * 2) + 1)
+        blocks = round_up(blocks, 1 + (threads - 1) * splits_tiles)
+        block_tiles = minimum(tiles.length, round_up(ceil_div(tiles.length, blocks), 2))
+        blocks, panels = ceil_div(tiles.length, block_tiles), len(self.packed)
+        task_panels = minimum(panels, task_size(blocks * panels, _POINTS * block_tiles * depth * width, 25, threads))
         column_tasks = ceil_div(panels, task_panels)
 
         sizes = _Scratch(
@@ -171,7 +175,7 @@ class WinogradWeights(CentredWeights):
             padding=inputs,
             patches=(block_tiles + 1) * tile_bytes,
             filters=_POINTS * _filter_stride(self.dot) * I16.size,
-            products=_POINTS * (block_tiles | 1) * width * I32.size,
+            products=_POINTS * (block_tiles // 2 * 2 + 1) * width * I32.size,
             sums=_SIDE * _SIDE * block_tiles * width * I32.size,
         )
         *offsets, scratch_bytes = scratch_offsets(sizes)
@@ -180,7 +184,7 @@ class WinogradWeights(CentredWeights):
             down, across, tiles.start, tiles.stop, pixels.start, pixels.stop, block_tiles,
             ceil_div(panels, column_tasks) * width, column_tasks, _Scratch(*offsets), output,
         )  # fmt: skip
-        products = 2 * len(tiles) * self.packed.size // 9 * _POINTS  # One in int16 takes the place of two in int8.
+        products = 2 * tiles.length * (self.packed.size // 9) * _POINTS  # One in int16 takes the place of two in int8.
         kernel = Winograd(isa, self.dot, Type.of(images.dtype))
         return Step(kernel, arguments, blocks * column_tasks, scratch_bytes, products, self.nbytes)
 

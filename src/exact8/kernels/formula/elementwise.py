@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, loop, repeat, when, while_
-from exact8.numerics import Shape, ceil_div, round_up
+from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, repeat, when, while_
+from exact8.numerics import Shape, Span, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
+from exact8.sizes import same
 
+from ..axes import Axes, offsets_at
 from ..base import IsaKernel, task_size
 from ..view import View, merge_axes
 from .terms import OPERATIONS, Instruction, Term, linearize
@@ -40,9 +42,8 @@ class _Layout(NamedTuple):
     """An `_Stream` for each load, then one for the result."""
     inner_rows: int
     """The size of the innermost axis among the rows."""
-    outer_axes: Ref
-    """For each other row axis, from the inside out: its size, then each operand's stride."""
-    outer_rank: int
+    outer_axes: Axes
+    """The other axes of the rows."""
 
 
 class _Stream(NamedTuple):
@@ -104,7 +105,7 @@ class Evaluate(IsaKernel):
         columns: Value, sums: Pointer, pitch: Value, row_values: Pointer,
     ) -> None:  # fmt: skip
         layout = read(_Layout, arguments, buffers)
-        types = [type for operation, type, _ in self.instructions if operation in ("load", "table")]
+        types = [type for operation, type, _ in self.instructions if operation in ("load", "index", "table")]
         types.append(self.instructions[-1][1])
         operands = [read(_Stream, layout.operands, buffers, index) for index in range(len(types))]
         column_steps = [
@@ -118,7 +119,7 @@ class Evaluate(IsaKernel):
         for _ in while_(lambda: done < rows):
             inner = (first_row + done) % layout.inner_rows
             count = jit.minimum(rows - done, layout.inner_rows - inner)
-            offsets = _outer_offsets(layout, (first_row + done) // layout.inner_rows, len(operands))
+            offsets = offsets_at(layout.outer_axes, (first_row + done) // layout.inner_rows, len(operands))
             covered = Var(0)
             for lanes, in_pairs in zip((*self.widths[:2], _PAIRS, 1), (False, False, True, False), strict=True):
                 rest = (columns - covered) & lanes - 1
@@ -155,10 +156,10 @@ class Evaluate(IsaKernel):
         """Add every value that can be had at this level. `produced` holds the row value or the accumulators."""
         values, loads = dict(known), zip(operands, self.operands_vary, strict=True)
         for index, (operation, type, inputs) in enumerate(self.instructions):
-            if operation == "load":
+            if operation in ("load", "index"):
                 address, varies = next(loads)
                 if min(varies, Varies.BY_COLUMN) == level:
-                    values[index] = _load(address, type, lanes)
+                    values[index] = _load(address, type, lanes) if operation == "load" else _addresses(address, lanes)
             elif operation == "table":
                 values.setdefault(index, next(loads)[0].address)
             elif not inputs:
@@ -186,15 +187,11 @@ def _splat(values: dict[int, Any], lanes: int) -> dict[int, Any]:
     return {index: value if isinstance(value, Pointer) else value.splat(lanes) for index, value in values.items()}
 
 
-def _outer_offsets(layout: Any, outer: Value, operands: int) -> list[Var]:
-    offsets, rest = [Var(0) for _ in range(operands)], Var(outer)
-    for axis in loop(0, layout.outer_rank):
-        size_and_strides = layout.outer_axes.view(I64) + axis * (1 + operands)
-        index = rest % size_and_strides[0]
-        rest.set(rest // size_and_strides[0])
-        for operand, offset in enumerate(offsets):
-            offset += index * size_and_strides[1 + operand]
-    return offsets
+def _addresses(place: _Place, lanes: int) -> Value:
+    positions = jit.constant(I64.x(lanes), range(lanes) if lanes > 1 else 0)
+    if place.second_pair is not None:
+        positions = jit.select(positions < 2, positions, positions + (place.second_pair - 2).splat(lanes))
+    return place.address.as_integer().splat(lanes) + positions * (I64.size if place.step is None else place.step)
 
 
 def _load(place: _Place, type: Type, lanes: int) -> Value:
@@ -240,18 +237,17 @@ def _evaluator(
     varies[-1] = max(varies[-1], Varies.BY_COLUMN)
     sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])
     operands = [_Stream(v.ref, rows[-1], full[-1]) for v, rows, full in zip(views, row_strides, strides, strict=True)]
-    outer_axes = [(sizes[axis], *(along[axis] for along in row_strides)) for axis in reversed(range(len(sizes) - 1))]
-    layout = _Layout(Ref.record(operands), sizes[-1], Ref.record(outer_axes) if outer_axes else Ref(), len(outer_axes))
+    layout = _Layout(Ref.record(operands), sizes[-1], Axes.merged(sizes[:-1], [along[:-1] for along in row_strides]))
     return Evaluator(Ref.code(Evaluate(isa, instructions, tuple(varies), in_place)), Ref.record(layout))
 
 
 def _how_it_varies(view: View, stride: int, columns: int) -> Varies:
     """Where a size of 1 leaves a choice, as for larger sizes, so that the kernel is the same."""
-    if view.shape == ():
+    if not view.shape:
         return Varies.NEVER
-    if columns == 1 or stride == view.dtype.itemsize:
+    if same(columns, 1) or same(stride, view.dtype.itemsize):
         return Varies.BY_COLUMN
-    return Varies.STRIDED if stride else Varies.BY_ROW
+    return Varies.BY_ROW if same(stride, 0) else Varies.STRIDED
 
 
 class _MapArguments(NamedTuple):
@@ -280,13 +276,13 @@ class Map(IsaKernel):
             position += rows * columns
 
 
-def elementwise_step(isa: Isa, formula: Term, out: View, threads: int, elements: range | None = None) -> Step:
-    """Fill `out`, or a range of its elements in row-major order. It is not empty."""
-    elements = range(out.size) if elements is None else elements
+def elementwise_step(isa: Isa, formula: Term, out: View, threads: int, elements: Span | None = None) -> Step:
+    """Fill `out`, or a span of its elements in row-major order. With no elements, it has no tasks."""
+    elements = Span(0, out.size) if elements is None else elements
     instructions, views = linearize(formula)
     views.append(out)
     shape, strides = merge_axes(out.shape, [view.strides_in(out.shape) for view in views])
-    size = round_up(task_size(len(elements), len(instructions) / 32, threads), 64)
+    size = round_up(task_size(elements.length, len(instructions), 32, threads), 64)
     evaluator = _evaluator(isa, instructions, views, shape, strides)
     arguments = _MapArguments(evaluator, shape[-1], elements.start, elements.stop, size)
-    return Step(Map(isa), arguments, ceil_div(len(elements), size))
+    return Step(Map(isa), arguments, ceil_div(elements.length, size))

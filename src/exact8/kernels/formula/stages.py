@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from .terms import ROUNDER_BITS, Term
 
 # Beyond this every 8-bit result saturates, and within it float32 can be rounded by an addition.
 _SATURATED = 2.0**22
+
+_Formula = TypeVar("_Formula")
+"""A `Term`, or a traced tensor, which has the same arithmetic."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +58,27 @@ def centred(codes: Term, zero_point: Array) -> Term:
     return codes.to(I32) - zero_point if zero_point.any() else codes.to(I32)
 
 
+def bias_fits_int32(bias: Array, bound: int) -> bool:
+    """Whether an integer bias can join sums of at most this magnitude."""
+    return bound + int(np.abs(bias.astype(np.int64)).max(initial=0)) <= INT32_MAX
+
+
+def weighted_sum(parts: Sequence[tuple[_Formula, Any]], start: Any = None) -> _Formula:
+    """`start + sum(value * factor)` in float32. Each factor is rounded once, and each part is one FMA."""
+    total = start
+    for value, factor in parts:
+        formula: Any = value
+        total = formula * factor if total is None else formula.apply("fma", factor, total)
+    result: _Formula = total
+    return result
+
+
 def add_bias(exact_sums: Callable[[Array | int], Term], bound: int, bias: Array | None) -> Term:
     """The sums plus an integer bias, in int32 if `bound` shows that they fit, and otherwise in float64."""
     if bias is None or bias.dtype.kind == "f":
         return exact_sums(0)
     bias = bias.astype(np.int64)
-    if bound + int(np.abs(bias).max(initial=0)) <= INT32_MAX:
+    if bias_fits_int32(bias, bound):
         return exact_sums(bias)
     return exact_sums(0).to(F64) + bias
 
@@ -73,15 +92,14 @@ def to_output(
         return _to_int32(sums, scale, output, real_bias, summand)
     first = summand and summand.requantize_first
     unit = first.scale if first else output.unit
-    value = sums.to(F32)
-    value = value * (scale / unit) if real_bias is None else value.apply("fma", scale / unit, real_bias / unit)
+    value = weighted_sum([(sums.to(F32), scale / unit)], None if real_bias is None else real_bias / unit)
     if first:
         low, high = first.limits
         value = value.apply("clamp", low - first.zero_point, high - first.zero_point)
         value = value.apply(f"round_{output.rounding}") * (unit / output.unit)
     if summand:
         added = centred(summand.term, summand.codes.zero_point).to(F32)
-        value = added.apply("fma", summand.codes.scale / output.unit, value)
+        value = weighted_sum([(added, summand.codes.scale / output.unit)], value)
     return finish(value, output)
 
 

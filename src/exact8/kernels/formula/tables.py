@@ -62,7 +62,7 @@ def _cost(terms: dict[Term, int]) -> int:
 
 
 def _is_constant(term: Term) -> bool:
-    return term.view is not None and term.view.shape == () and term.view.ref.buffer == 0
+    return term.operation != "index" and term.view is not None and term.view.shape == () and term.view.ref.buffer == 0
 
 
 def _span(term: Term) -> _Span | None:
@@ -90,6 +90,6 @@ def _look_up(isa: Isa, function: Term, source: Term, rewritten_source: Term) -> 
     results = function.replacing(source, Term.constant(arguments, source.type))
     result_span, table = _span(function), np.empty(_CODES, np.uint8)
     codes = ((results - result_span.low).to(I32) if result_span else results).to(U8)
-    Program([elementwise_step(isa, codes, View.of(table), 1)], 0, 1).run()
+    Program([elementwise_step(isa, codes, View.of(table), 1)], 0, 1).bind().run()
     found = index.apply("look_up", Term.table(table))
     return found.to(I32).to(F32) + result_span.low if result_span else found.to(function.type)

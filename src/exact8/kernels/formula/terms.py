@@ -7,7 +7,7 @@ graph of `Term`s. Its shape and types decide the kernel; every number in it is a
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,8 +16,9 @@ from numpy.typing import ArrayLike
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, I32, U8, Pointer, Type, Value
+from exact8.jit import F16, F32, I32, I64, U8, Pointer, Type, Value
 from exact8.numerics import Array
+from exact8.runtime import Ref
 
 from ..view import View
 
@@ -54,6 +55,16 @@ class Term:
         """The 256 bytes for `look_up`. Its view is of the first, so that it is the same for every element."""
         return Term("table", U8, (), View.of(values[0, ...]))
 
+    @staticmethod
+    def index(start: int, step: int, count: int) -> Term:
+        """The vector `start + step * position`. Its view's addresses are those numbers, and nothing is read."""
+        return Term("index", I64, (), View(Ref(0, start), I64.dtype, (count,), (step,)))
+
+    @property
+    def loaded(self) -> View | None:
+        """The tensor that it reads, if it does nothing else."""
+        return self.view if self.operation == "load" else None
+
     def apply(self, operation: str, *others: TermLike, type: Type | None = None) -> Term:
         """An operation on this term and others. Arrays among them become constants of this term's type."""
         terms = (other if isinstance(other, Term) else Term.constant(other, self.type) for other in others)
@@ -80,12 +91,14 @@ class Term:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def with_views(self, change: Callable[[View], View]) -> Term:
-        """The same formula on changed operands."""
+    def transposed(self, axes: Sequence[int]) -> Term:
+        """The same formula on transposed operands."""
+        if list(axes) == list(range(len(axes))):
+            return self
         changed: dict[Term, Term] = {}
         for term in in_order(self):
-            inputs = tuple([changed[source] for source in term.inputs])
-            changed[term] = Term(term.operation, term.type, inputs, term.view and change(term.view))
+            view = term.view.transpose(axes) if term.view and term.view.shape else term.view
+            changed[term] = Term(term.operation, term.type, tuple([changed[source] for source in term.inputs]), view)
         return changed[self]
 
     def replacing(self, old: Term, new: Term) -> Term:
@@ -125,7 +138,7 @@ def in_order(result: Term) -> dict[Term, int]:
 
 
 def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:
-    """The terms in an order that ends with `result`, and the view of each load and table in that order."""
+    """The terms in an order that ends with `result`, and the view of each load, index and table in that order."""
     positions = in_order(result)
     instructions = [(term.operation, term.type, tuple(map(positions.__getitem__, term.inputs))) for term in positions]
     return tuple(instructions), [term.view for term in positions if term.view is not None]

@@ -9,14 +9,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import BOOL, F32, I64, U8, Pointer, Value, loop, when
-from exact8.numerics import ceil_div, round_up
+from exact8.numerics import Shape, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
+from exact8.sizes import maximum, minimum
 
+from ..axes import Axes, offsets_at
 from ..base import IsaKernel, scratch_offsets, task_size
 from ..formula.elementwise import Evaluator, Tile, evaluate
 from ..rows.normalization import Softmax
@@ -39,12 +39,6 @@ class _Matrix(NamedTuple):
     column_stride: int
 
 
-class _Offsets(NamedTuple):
-    queries: int
-    keys: int
-    values: int
-
-
 class _Scratch(NamedTuple):
     keys: int
     values: int
@@ -65,7 +59,7 @@ class _Arguments(NamedTuple):
     queries: _Matrix
     keys: _Matrix
     values: _Matrix
-    head_offsets: Ref
+    heads: Axes
     tile_rows: int
     task_rows: int
     head_tasks: int
@@ -82,18 +76,19 @@ class Attention(IsaKernel):
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args, softmax = read(_Arguments, arguments, buffers), Softmax(self.isa)
         head, start = task // args.head_tasks, task % args.head_tasks * args.task_rows
-        offsets, length, pitch = read(_Offsets, args.head_offsets, buffers, head), args.keys.columns, args.scores_pitch
+        queries_at, keys_at, values_at = offsets_at(args.heads, head, 3)
+        length, pitch = args.keys.columns, args.scores_pitch
         keys, values, scores, row_values, sums = ((scratch + at).view(F32) for at in vars(args.scratch).values())
         with when(scratch.view(I64).load() != head):
             scratch.view(I64).store(head)
-            self._pack(args.keys, offsets.keys, keys)
-            self._pack(args.values, offsets.values, values)
+            self._pack(args.keys, keys_at, keys)
+            self._pack(args.values, values_at, values)
 
         end = jit.minimum(start + args.task_rows, args.queries.rows)
         for first in loop(start, end, args.tile_rows):
             rows = jit.minimum(args.tile_rows, end - first)
             tile = Tile(head * args.queries.rows + first, rows, 0, length)
-            queries = args.queries.data + (offsets.queries + first * args.queries.row_stride)
+            queries = args.queries.data + (queries_at + first * args.queries.row_stride)
             self._multiply(queries, args.queries.row_stride, rows, args.keys, keys, scores, pitch)
             evaluate(args.stages.scores, buffers, tile, scores, pitch, row_values)
             softmax.take_passes(scores, pitch, rows, length, scores, pitch, row_values, jit.constant(F32, 0))
@@ -122,26 +117,25 @@ class Attention(IsaKernel):
             multiply_panel(dot, left, pitch, rows, panel, right.rows, out + column, out_pitch, adds, None)
 
 
-def attention_step(isa: Isa, queries: View, keys: View, values: View, stages: Stages, threads: int) -> Step:
-    """The operands are stacks of matrices that broadcast, and none is empty. The queries' rows are contiguous."""
-    operands, dot = (queries, keys, values), isa.float_dot
-    batch = np.broadcast_shapes(*(view.shape[:-2] for view in operands))
-    offsets = np.stack([view.broadcast_to((*batch, *view.shape[-2:])).matrix_offsets().ravel() for view in operands], 1)
+def attention_step(isa: Isa, batch: Shape, operands: tuple[View, View, View], stages: Stages, threads: int) -> Step:
+    """The queries, keys and values broadcast to `batch`, and none is empty. The queries' rows are contiguous."""
+    (queries, _, values), dot = operands, isa.float_dot
+    heads = Axes.of(batch, [view.strides_in((*batch, *view.shape[-2:]))[:-2] for view in operands])
     (rows, depth), (length, width) = queries.shape[-2:], values.shape[-2:]
 
     scores_pitch, sums_pitch = round_up(length, max(dot.channels, VIRTUAL_LANES)), round_up(width, dot.channels)
-    tile_rows = min(max(_TILE_SCORES // scores_pitch // dot.rows, 2) * dot.rows, _MAX_TILE_ROWS)
+    tile_rows = minimum(maximum(_TILE_SCORES // scores_pitch // dot.rows, 2) * dot.rows, _MAX_TILE_ROWS)
     tiles = ceil_div(rows, tile_rows)
-    tile_cycles = min(rows, tile_rows) * length * (depth + width + 32) / 16
-    head_tasks = ceil_div(tiles, task_size(len(offsets) * tiles, tile_cycles, threads))
+    tile_work = minimum(rows, tile_rows) * length * (depth + width + 32)
+    head_tasks = 1 if threads == 1 else ceil_div(tiles, task_size(math.prod(batch) * tiles, tile_work, 16, threads))
     sizes = _Scratch(
         depth * scores_pitch, length * sums_pitch, tile_rows * scores_pitch, tile_rows, tile_rows * sums_pitch
     )
     *starts, end = scratch_offsets(count * F32.size for count in sizes)
     left, middle, right = (_Matrix(view.ref, *view.shape[-2:], *view.strides[-2:]) for view in operands)
     arguments = _Arguments(
-        left, middle, right, Ref.to(offsets), tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
+        left, middle, right, heads, tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
         scores_pitch, sums_pitch, _Scratch(*starts), stages,
     )  # fmt: skip
     products = math.prod(batch) * rows * length * (depth + width)
-    return Step(Attention(isa), arguments, len(offsets) * head_tasks, end, products)
+    return Step(Attention(isa), arguments, math.prod(batch) * head_tasks, end, products)

@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.jit import BOOL, I32, I64, Pointer, Type, Value, Var, loop, strips, when
-from exact8.numerics import Array, ceil_div, round_up
+from exact8.numerics import ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read
+from exact8.sizes import maximum, minimum, one_if_at_least, same
 
 from ..base import IsaKernel, scratch_offsets, task_size
 from ..conv.window import CopyPatches, Patches
 from ..formula.elementwise import Evaluator, Tile, evaluate
 from . import corrections
 from .chains import ChainRunner, chain_runner
-from .operands import Activations, Plane, RightOperand, activation_shift
+from .operands import Activations, Planes, RightOperand, activation_shift, plane_at
 from .packing import PackedWeights, block_channels
 from .tiles import multiply_panel
 
@@ -49,7 +50,7 @@ class _Scratch(NamedTuple):
 
 
 class _Arguments(NamedTuple):
-    planes: Ref
+    planes: Planes
     input: Ref
     pitch: int
     in_place: int
@@ -82,7 +83,7 @@ class Gemm(IsaKernel):
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
         row_block = task // args.column_tasks
-        plane = read(Plane, args.planes, buffers, row_block // args.row_blocks)
+        plane = plane_at(args.planes, row_block // args.row_blocks)
         row = plane.first_row + row_block % args.row_blocks * args.block_rows
         rows = jit.minimum(args.block_rows, plane.end_row - row)
         first_column = task % args.column_tasks * args.task_columns
@@ -183,26 +184,27 @@ def _to_signed(codes: Type) -> int:
 
 
 def gemm_step(
-    isa: Isa, activations: Activations, operand: RightOperand, planes: Array, output: Evaluator, threads: int
+    isa: Isa, activations: Activations, operand: RightOperand, planes: Planes, output: Evaluator, threads: int
 ) -> Step:
-    """`planes` is a `Plane.table`. At least one has rows to compute."""
+    """At least one plane has rows to compute."""
     weights = operand.weights
     dot, depth, width = weights.dot, weights.padded_depth, block_channels(weights.dot)
     row_bytes = depth * dot.activations.size
     corrected = weights.corrections is not None
     flip = activation_shift(dot, activations.dtype) != 0
-    pitch = activations.row_bytes
-    is_readable = pitch is not None and depth == weights.depth
+    pitch = input_pitch = activations.row_bytes
+    is_readable = pitch is not None and same(depth, weights.depth)
     in_place = is_readable and not flip
     if pitch is None or not in_place:
-        pitch = round_up(row_bytes, CACHE_LINE) | CACHE_LINE  # An odd number of lines uses all of the cache's sets.
+        # An odd number of lines uses all of the cache's sets.
+        pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
-    rows = int((planes[:, 3] - planes[:, 2]).max())
+    rows = planes.most_rows
     copies = 2 if corrected and not weights.chains else 1
-    block_rows = _block_rows(rows, copies * row_bytes, len(planes), weights, threads)
+    block_rows = _block_rows(rows, copies * row_bytes, planes.number, weights, threads)
     row_blocks, blocks = ceil_div(rows, block_rows), ceil_div(weights.columns, width)
-    block_cycles = block_rows * (row_bytes + 16) * width / 32
-    task_blocks = min(blocks, task_size(len(planes) * row_blocks * blocks, block_cycles, threads))
+    block_work = block_rows * (row_bytes + 16) * width
+    task_blocks = minimum(blocks, task_size(planes.number * row_blocks * blocks, block_work, 32, threads))
     column_tasks = ceil_div(blocks, task_blocks)
 
     chains, centred_bytes = _NO_CHAINS, CACHE_LINE
@@ -222,12 +224,12 @@ def gemm_step(
 
     patches = Patches(activations.geometry, activations.tap_bytes, activations.padding)
     arguments = _Arguments(
-        planes=Ref.to(planes),
+        planes=planes,
         input=activations.data,
         pitch=pitch,
         in_place=in_place,
         chains=chains,
-        input_pitch=activations.row_bytes or 0,
+        input_pitch=0 if input_pitch is None else input_pitch,
         centres_in_place=weights.chains is not None and is_readable and not operand.needs_row_sums,
         input_to_signed=_to_signed(Type.of(activations.dtype)),
         copy_patches=Ref() if in_place else Ref.code(CopyPatches(isa, flip)),
@@ -246,7 +248,7 @@ def gemm_step(
         scratch=_Scratch(*offsets),
         output=output,
     )
-    tasks, products = len(planes) * row_blocks * column_tasks, len(planes) * rows * weights.depth * weights.columns
+    tasks, products = planes.number * row_blocks * column_tasks, planes.number * rows * weights.depth * weights.columns
     constant_bytes = 0 if weights.panels.buffer else weights.nbytes
     return Step(Gemm(isa, dot, corrected), arguments, tasks, end, products, constant_bytes)
 
@@ -258,11 +260,11 @@ def _slice_depth(dot: Dot, depth: int) -> int:
 
 def _block_rows(rows: int, row_bytes: int, planes: int, weights: PackedWeights, threads: int) -> int:
     """As many rows as the cache holds, evened out over the blocks."""
-    most = min(_MAX_BLOCK_ROWS, max(32, _BLOCK_BYTES // max(row_bytes, 1) // 32 * 32))
+    most = minimum(_MAX_BLOCK_ROWS, maximum(32, _BLOCK_BYTES // maximum(row_bytes, 1) // 32 * 32))
     blocks = ceil_div(rows, most)
     # Threads that split the columns each prepare the same rows, and threads that split the rows each read
     # the same weights. Share whichever is smaller.
-    if planes < threads and rows * 4 >= weights.columns:
-        blocks = round_up(blocks, threads)
+    splits_rows = one_if_at_least(threads - 1, planes) * one_if_at_least(rows * 4, weights.columns)
+    blocks = round_up(blocks, 1 + (threads - 1) * splits_rows)
     multiple = 32 if weights.corrections and not weights.chains else _ROW_MULTIPLE
-    return min(rows, round_up(ceil_div(rows, blocks), multiple))
+    return minimum(rows, round_up(ceil_div(rows, blocks), multiple))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from exact8 import jit
 from exact8.isa import Dot
-from exact8.jit import Type
-from exact8.numerics import Array, DType, Shape, ceil_div
+from exact8.jit import Type, Value
+from exact8.numerics import DType, Shape, Span, ceil_div
 from exact8.runtime import Ref
+from exact8.sizes import minimum, same
 
+from ..axes import Axes, offsets_at
 from ..conv.window import Geometry, Window
 from ..view import View
 from .packing import PackedWeights
@@ -44,44 +46,67 @@ class Activations:
         """The distance between rows, if they can be read in place."""
         image_bytes, y, x = self.geometry
         is_pointwise = all(
-            axis.taps == 1 and axis.padding == 0 and axis.out_size == axis.size and (axis.stride == 1 or axis.size == 1)
+            same(axis.taps, 1) and same(axis.padding, 0) and same(axis.out_size, axis.size)
+            and (axis.stride == 1 or same(axis.size, 1))
             for axis in (y, x)
-        )
+        )  # fmt: skip
         line_bytes = x.size * x.stride_bytes
-        is_even = (y.size == 1 or y.stride_bytes == line_bytes) and image_bytes in (0, y.size * line_bytes)
+        has_even_lines = same(y.size, 1) or same(y.stride_bytes, line_bytes)
+        is_even = has_even_lines and (same(image_bytes, 0) or same(image_bytes, y.size * line_bytes))
         return x.stride_bytes if is_pointwise and is_even else None
 
 
 class Plane(NamedTuple):
-    """One product of a batch, or one group of a convolution."""
+    """In a kernel, one product of a batch, or one group of a convolution."""
 
-    input_offset: int
-    matrix: int
-    first_row: int
-    end_row: int
-    out_row: int
+    input_offset: Value
+    matrix: Value
+    first_row: Value
+    end_row: Value
+    out_row: Value
     """Where row 0 and column 0 of this product are in the result."""
-    out_column: int
+    out_column: Value
+
+
+class Planes(NamedTuple):
+    """The planes of a step. Each field that ends in `_step` is the distance between two planes in the result."""
+
+    first: int
+    number: int
+    axes: Axes
+    """With strides for the input's bytes and for the matrices."""
+    height: int
+    first_row: int
+    """With `end_row`, the rows of the result that are wanted."""
+    end_row: int
+    row_step: int
+    column_step: int
 
     @staticmethod
-    def table(*fields: ArrayLike) -> Array:
-        """An array of planes, from a vector of input offsets and a number or a vector for each other field."""
-        table = np.empty((np.size(fields[0]), len(fields)), np.int64)
-        for index, values in enumerate(fields):
-            table[:, index] = values
-        return table
+    def of_batch(a: View, b_batch: Shape, batch: Shape, rows: Span) -> Planes:
+        """For `a @ b`, whose result has this batch. Against one matrix, all rows of `a` are evenly spaced."""
+        if same(math.prod(b_batch), 1):
+            return Planes.of_groups(1, 0, 0, rows)
+        height, matrices = a.shape[-2], View.dense(Ref(), np.dtype(np.uint8), b_batch)
+        axes = Axes.of(batch, [a.strides_in((*batch, *a.shape[-2:]))[:-2], matrices.strides_in(batch)])
+        first = rows.start // height
+        return Planes(first, ceil_div(rows.stop, height) - first, axes, height, *rows, height, 0)
+
+    @staticmethod
+    def of_groups(groups: int, input_bytes: int, columns: int, rows: Span) -> Planes:
+        """Each takes this many bytes of a pixel, and gives this many columns."""
+        return Planes(0, groups, Axes.merged((groups,), [(input_bytes,), (1,)]), rows.stop, *rows, 0, columns)
+
+    @property
+    def most_rows(self) -> int:
+        return minimum(self.height, self.end_row - self.first_row)
 
 
-def batch_planes(a: View, b_batch: Shape, rows: range) -> Array:
-    """The planes that cover these rows of `a @ b`. Against one matrix, all rows of `a` are evenly spaced."""
-    if math.prod(b_batch) == 1:
-        return np.array([Plane(0, 0, rows.start, rows.stop, 0, 0)], np.int64)
-    offsets, matrices = np.broadcast_arrays(a.matrix_offsets(), np.arange(math.prod(b_batch)).reshape(b_batch))
-    height = a.shape[-2]
-    planes = np.arange(rows.start // height, ceil_div(rows.stop, height))
-    tops = planes * height
-    first, end = np.maximum(rows.start - tops, 0), np.minimum(rows.stop - tops, height)
-    return Plane.table(offsets.flat[planes], matrices.flat[planes], first, end, tops, 0)
+def plane_at(planes: Any, index: Value) -> Plane:
+    position = planes.first + index
+    (input_offset, matrix), top = offsets_at(planes.axes, position, 2), position * planes.row_step
+    rows = jit.maximum(planes.first_row - top, 0), jit.minimum(planes.end_row - top, planes.height)
+    return Plane(input_offset.get(), matrix.get(), *rows, top, position * planes.column_step)
 
 
 class RightOperand(NamedTuple):

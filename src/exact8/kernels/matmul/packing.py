@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -14,12 +15,15 @@ from exact8.jit import I8, I16, I32, Pointer, Type, Value, Var, loop, when
 from exact8.numerics import Array, DType, Shape, ceil_div, round_up
 from exact8.runtime import Program, Ref, Step, read, weight_memory
 
+from ..axes import Axes, offsets_at
 from ..base import IsaKernel, task_size
 from ..view import View
 from . import corrections
 from .chains import OVERRUN_BYTES, TYPICAL_COST, Chains, centring_cost, plan_chains
 from .corrections import Corrections
 
+MANY_ROWS = 128
+"""What weights are packed for when their runs may have any number."""
 _SAMPLE_WEIGHTS = 1 << 15
 # To read 32 weights from the last-level cache, in the unit of `Dot.cost`. It bounds a run of one row.
 _READ_COST = 1.5
@@ -121,7 +125,7 @@ def pack_for(isa: Isa, dot: Dot, weights: Array) -> PackedWeights | None:
     packed = Ref.to(weight_memory(panel_bytes(dot, weights.shape) + OVERRUN_BYTES))
     sums = np.zeros((2, matrices, panels * dot.channels * (dot.weights == I8)), np.int32)
     if weights.size:
-        Program([pack_step(isa, dot, View.of(weights), packed, Ref.to(sums), 1)], 0, 1).run()
+        Program([pack_step(isa, dot, View.of(weights), packed, Ref.to(sums), 1)], 0, 1).bind().run()
     sums = sums[..., :columns]
     if not dot.sums_in_int16:
         return PackedWeights(dot, matrices, depth, columns, packed, sums)
@@ -136,7 +140,7 @@ class _PackArguments(NamedTuple):
     matrices: int
     depth: int
     columns: int
-    matrix_stride: int
+    stack: Axes
     depth_stride: int
     column_stride: int
     packed: Ref
@@ -147,16 +151,17 @@ class _PackArguments(NamedTuple):
 
 
 def pack_step(isa: Isa, dot: Dot, weights: View, packed: Ref, sums: Ref, threads: int) -> Step:
-    """Pack [matrices, K, N] with any strides. `sums` is as in `PackedWeights`, with N padded to a panel."""
-    (matrices, depth, columns), (matrix_stride, depth_stride, column_stride) = weights.shape, weights.strides
+    """Pack a stack of K x N matrices with any strides. `sums` is as in `PackedWeights`, with N padded to a panel."""
+    (depth, columns), (depth_stride, column_stride) = weights.shape[-2:], weights.strides[-2:]
+    matrices = math.prod(weights.shape[:-2])
     panels = ceil_div(columns, dot.channels)
-    size = task_size(matrices * panels, depth * dot.channels / 8, threads)
+    size = task_size(matrices * panels, depth * dot.channels, 8, threads)
     arguments = _PackArguments(
         weights.ref,
         matrices,
         depth,
         columns,
-        matrix_stride,
+        Axes.of(weights.shape[:-2], [weights.strides[:-2]]),
         depth_stride,
         column_stride,
         packed,
@@ -182,7 +187,7 @@ class Pack(IsaKernel):
         all_panels = args.matrices * args.panels
         for index in loop(task * args.task_panels, jit.minimum((task + 1) * args.task_panels, all_panels)):
             matrix, column = index // args.panels, index % args.panels * self.channels
-            source = args.weights + (matrix * args.matrix_stride + column * args.column_stride)
+            source = args.weights + (offsets_at(args.stack, matrix, 1)[0] + column * args.column_stride)
             panel = args.packed.view(self.element) + index * self.channels * args.padded_depth
             for k in loop(0, args.padded_depth, self.group):
                 self.pack_group(

@@ -12,11 +12,12 @@ from exact8.numerics import ceil_div
 from exact8.runtime import Ref, Step, read
 
 from ..base import IsaKernel, task_size
+from ..view import View
 from .copies import copy_bytes
 
 
 class Fault(NamedTuple):
-    """Where to report a bad index: two int64 that start as zeros, and receive `code` and the index."""
+    """Where to report a bad index: three int64 that start as zeros, and receive `code`, the index and the length."""
 
     status: Ref
     code: int
@@ -47,7 +48,7 @@ class Gather(IsaKernel):
             index = Var(jit.select(given < 0, given + args.length, given))
             with when(index.to(U64) >= args.length.to(U64)):
                 with when(status.compare_and_swap(0, args.fault.code)):
-                    status[1] = given
+                    status[1], status[2] = given, args.length
                 index.set(0)
             source = args.input + (outer * args.length + index) * args.slice_bytes
             copy_bytes(self.isa, args.output + item * args.slice_bytes, args.slice_bytes, source)
@@ -57,11 +58,10 @@ class Gather(IsaKernel):
                 outer += 1
 
 
-def gather_step(
-    isa: Isa, source: Ref, shape: tuple[int, int, int], indices: Ref, count: int, out: Ref, fault: Fault, threads: int
-) -> Step:
-    """From dense [outer, length, bytes] to [outer, count, bytes], by int64 indices. No size is 0."""
-    outer, length, slice_bytes = shape
-    size = task_size(outer * count, slice_bytes / 16 + 5, threads)
-    arguments = _Arguments(source, indices, out, length, count, slice_bytes, outer * count, size, fault)
+def gather_step(isa: Isa, values: View, indices: View, out: Ref, fault: Fault, threads: int) -> Step:
+    """From dense [outer, length, inner] to [outer, indices, inner], by dense int64 indices. No size is 0."""
+    (outer, length, inner), count = values.shape, indices.size
+    slice_bytes = inner * values.dtype.itemsize
+    size = task_size(outer * count, slice_bytes + 80, 16, threads)
+    arguments = _Arguments(values.ref, indices.ref, out, length, count, slice_bytes, outer * count, size, fault)
     return Step(Gather(isa), arguments, ceil_div(outer * count, size))

@@ -10,6 +10,7 @@ from exact8.isa import Isa
 from exact8.jit import F32, I32, U8, Pointer, Type, Value, loop, when
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read
+from exact8.sizes import maximum, minimum, same
 
 from ..base import IsaKernel, task_size
 from ..formula.elementwise import with_one_nan
@@ -75,14 +76,14 @@ def transpose_step(isa: Isa, source: View, out: View, threads: int) -> Step | No
     """None unless it applies. The views have one shape, with the axes in the order of the result's memory."""
     size, element = out.dtype.itemsize, _ELEMENTS.get(out.dtype.str[1:])
     shape, (reads, writes) = merge_axes(out.shape, [source.strides, out.strides])
-    if not element or len(shape) > 4 or writes[-1] != size or reads[-1] == size or size not in reads:
+    across = next((axis for axis, stride in enumerate(reads) if same(stride, size)), None)
+    if not element or len(shape) > 4 or not same(writes[-1], size) or across is None or same(reads[-1], size):
         return None
-    across = reads.index(size)
     others = [(shape[axis], reads[axis], writes[axis]) for axis in range(len(shape) - 1) if axis != across]
     sizes, read_strides, write_strides = zip(*[(1, 0, 0), (1, 0, 0), *others][-2:], strict=True)
-    matrices, rows, columns = sizes[0] * sizes[1], shape[across], shape[-1]
-    task_rows = task_size(matrices * rows, columns * size / 8, threads)
-    band_rows = min(round_up(task_rows, CACHE_LINE), rows)
+    matrices, rows, columns = sizes[0] * sizes[1] * minimum(shape[-1], 1), shape[across], shape[-1]
+    task_rows = task_size(matrices * rows, columns * size, 8, threads)
+    band_rows = minimum(round_up(task_rows, CACHE_LINE), maximum(rows, 1))
     matrix_bands, task_bands = ceil_div(rows, band_rows), ceil_div(task_rows, band_rows)
     arguments = _Arguments(
         _Stack(source.ref, read_strides[0], read_strides[1], reads[-1]),

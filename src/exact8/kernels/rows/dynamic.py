@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from exact8.isa import Isa
 from exact8.jit import F32, I32, U8, Pointer, Value, Var, loop, strips, when
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read
+from exact8.sizes import maximum
 
 from ..base import IsaKernel, task_size
 from ..formula.terms import ROUNDER_BITS, round_half_even, to_codes
@@ -78,7 +78,7 @@ def dynamic_quantize_steps(
     isa: Isa, values: Ref, count: int, ranges: Ref, results: tuple[Ref, Ref, Ref], threads: int
 ) -> tuple[Step, Step]:
     """`ranges` has `RANGES_BYTES`. `results` are the codes, the scale and the zero point."""
-    size = round_up(max(task_size(count, 0.5, threads), math.ceil(count / _MAX_TASKS)), CACHE_LINE)
-    tasks = max(1, ceil_div(count, size))
+    size = round_up(maximum(task_size(count, 1, 2, threads), ceil_div(count, _MAX_TASKS)), CACHE_LINE)
+    tasks = maximum(1, ceil_div(count, size))
     arguments = _Arguments(values, ranges, count, size, tasks, *results)
     return Step(FindRange(isa), arguments, tasks), Step(QuantizeToRange(isa), arguments, tasks)

@@ -16,8 +16,9 @@ import numpy as np
 
 from exact8 import jit
 from exact8.jit import F32, I32, Pointer, Value, Var, loop, when
-from exact8.numerics import ceil_div, round_up
+from exact8.numerics import ceil_div, round_up, row_count
 from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
+from exact8.sizes import maximum
 
 from ..base import IsaKernel, scratch_offsets, task_size
 from ..formula.elementwise import Evaluator, Tile, evaluate
@@ -143,8 +144,8 @@ class Normalize(RowKernel):
 def rows_step(kernel: RowKernel, values: View, epsilon: float, output: Evaluator, threads: int) -> Step:
     """`values` is dense float32 and not empty. Its rows are along the last axis."""
     columns = values.shape[-1]
-    rows, pitch = values.size // columns, round_up(columns, VIRTUAL_LANES)
-    task_rows, tile_rows = task_size(rows, columns + 40, threads), max(1, _TILE_ELEMENTS // pitch)
+    rows, pitch = row_count(values.shape), round_up(columns, VIRTUAL_LANES)
+    task_rows, tile_rows = task_size(rows, columns + 40, 1, threads), maximum(1, _TILE_ELEMENTS // pitch)
     _, row_values_at, scratch_bytes = scratch_offsets([tile_rows * pitch * F32.size, tile_rows * F32.size])
     arguments = _Arguments(
         values.ref, Ref.to(np.array(epsilon, np.float32)), rows, columns, pitch, task_rows, tile_rows,

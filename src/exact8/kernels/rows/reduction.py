@@ -17,10 +17,12 @@ from exact8.isa import Isa
 from exact8.jit import I32, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import Ref, Step, read
+from exact8.sizes import same
 
 from ..base import IsaKernel, task_size
 from ..formula import operations  # noqa: F401  Registers minimum and maximum.
 from ..formula.terms import OPERATIONS
+from ..view import View
 
 VIRTUAL_LANES = 16
 
@@ -101,8 +103,9 @@ def load_tail(source: Pointer, count: Value, fill: float) -> Value:
     return lanes.load(VIRTUAL_LANES)
 
 
-def reduce_step(kernel: Reduce, source: Ref, shape: tuple[int, int, int], out: Ref, threads: int) -> Step:
-    outer, length, inner = shape
+def reduce_step(kernel: Reduce, values: View, out: Ref, threads: int) -> Step:
+    outer, length, inner = values.shape
     items = outer * inner
-    size = round_up(task_size(items, length / 8 + (10 if inner == 1 else 0), threads), 1 if inner == 1 else 32)
-    return Step(kernel, _Arguments(source, out, length, inner, items, size), ceil_div(items, size))
+    is_along_rows = same(inner, 1)
+    size = round_up(task_size(items, length + 80 * is_along_rows, 8, threads), 1 if is_along_rows else 32)
+    return Step(kernel, _Arguments(values.ref, out, length, inner, items, size), ceil_div(items, size))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import F16, F32, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
-from exact8.numerics import ceil_div
+from exact8.numerics import Span, ceil_div
 from exact8.runtime import Ref, Step, read
 
 from ..base import IsaKernel, task_size
@@ -101,10 +101,10 @@ class DivideRows(QuantizeRows):
 
 
 def quantize_rows_step(
-    isa: Isa, values: View, codes: Ref, scales: View, rows: range, threads: int, kind: type[QuantizeRows] = QuantizeRows
+    isa: Isa, values: View, codes: Ref, scales: View, rows: Span, threads: int, kind: type[QuantizeRows] = QuantizeRows
 ) -> Step:
     """`values` is dense. The codes have its shape."""
     columns = values.shape[-1]
-    size = task_size(len(rows), columns / 4 + 40, threads)
+    size = task_size(rows.length, columns + 160, 4, threads)
     arguments = _Arguments(values.ref, codes, scales.ref, columns, rows.start, rows.stop, size)
-    return Step(kind(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(len(rows), size))
+    return Step(kind(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(rows.length, size))

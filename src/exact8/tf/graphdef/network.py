@@ -10,7 +10,7 @@ from exact8.graph.registry import operator
 from exact8.graph.tracing import reductions
 from exact8.graph.tracing.matmul import matmul
 from exact8.graph.tracing.tensor import Tensor, normalize_axis
-from exact8.graph.tracing.trace import inverse
+from exact8.kernels.view import inverse
 
 _TO_CHANNELS_FIRST = {"NHWC": (0, 3, 1, 2), "NCHW": (0, 1, 2, 3)}
 _AUTO_PAD = {"VALID": "VALID", "SAME": "SAME_UPPER", "EXPLICIT": "NOTSET"}

@@ -9,8 +9,9 @@ import numpy as np
 from exact8.graph.operators import indexing, padding
 from exact8.graph.operators import shape as standard
 from exact8.graph.operators.shape import integers, scalar
-from exact8.graph.registry import operator
+from exact8.graph.registry import Sizes, operator
 from exact8.graph.tracing.tensor import Tensor, normalize_axis
+from exact8.kernels.view import picked
 from exact8.numerics import Array
 
 from .tensors import dtype_named
@@ -37,7 +38,7 @@ def size_of(x: Tensor, *, out_type: str = "int32") -> Tensor:
 
 
 @operator("tf.Reshape")
-def reshape(x: Tensor, shape: Array) -> Tensor:
+def reshape(x: Tensor, shape: Sizes) -> Tensor:
     return standard.reshape(x, shape, allowzero=1)
 
 
@@ -57,26 +58,26 @@ def transpose(x: Tensor, perm: Array) -> Tensor:
 
 
 @operator("tf.Fill")
-def fill(dims: Array, value: Tensor) -> Tensor:
+def fill(dims: Sizes, value: Tensor) -> Tensor:
     return value.plain().reshape(()).broadcast_to(tuple(integers("dims", dims)))
 
 
 @operator("tf.Range")
-def range_(start: Array, limit: Array, delta: Array) -> Tensor:
+def range_(start: Sizes, limit: Sizes, delta: Array) -> Tensor:
     return standard.range_(start, limit, delta)
 
 
 @operator("tf.Pad", "tf.PadV2")
-def pad(x: Tensor, paddings: Array, constant_values: Tensor | None = None) -> Tensor:
+def pad(x: Tensor, paddings: Sizes, constant_values: Tensor | None = None) -> Tensor:
     if paddings.shape != (x.rank, 2):
         raise ValueError(f"paddings of shape {paddings.shape} do not fit an input of shape {x.shape}")
-    if paddings.min(initial=0) < 0:
+    if any(amount < 0 for amount in paddings.flat):
         raise ValueError(f"paddings {paddings.tolist()} must not be negative")
     return padding.pad(x, paddings.T.ravel(), constant_values)
 
 
 @operator("tf.Slice")
-def slice_(x: Tensor, begin: Array, size: Array) -> Tensor:
+def slice_(x: Tensor, begin: Sizes, size: Sizes) -> Tensor:
     starts, counts = integers("begin", begin), integers("size", size)
     ends = [n if count == -1 else start + count for start, count, n in zip(starts, counts, x.shape, strict=False)]
     if not len(starts) == len(counts) == x.rank or not all(
@@ -88,7 +89,7 @@ def slice_(x: Tensor, begin: Array, size: Array) -> Tensor:
 
 @operator("tf.StridedSlice")
 def strided_slice(
-    x: Tensor, begin: Array, end: Array, strides: Array, *, begin_mask: int = 0, end_mask: int = 0,
+    x: Tensor, begin: Sizes, end: Sizes, strides: Array, *, begin_mask: int = 0, end_mask: int = 0,
     ellipsis_mask: int = 0, new_axis_mask: int = 0, shrink_axis_mask: int = 0,
 ) -> Tensor:  # fmt: skip
     """Python's indexing. Bit `i` of a mask says what the `i`th item between the brackets is."""
@@ -110,10 +111,11 @@ def strided_slice(
             length = x.shape[len(index)]
             if not -length <= start < length:
                 raise IndexError(f"an axis of length {length} has no index {start}")
-            index.append(slice(start % length, start % length + 1))
+            first = start + length if start < 0 else start
+            index.append(slice(first, first + 1))
         else:
             part = slice(None if begin_mask >> item & 1 else start, None if end_mask >> item & 1 else stop, step)
-            shape.append(len(range(x.shape[len(index)])[part]))
+            shape.append(picked(part, x.shape[len(index)])[1])
             index.append(part)
     rest = x.shape[len(index) :]
     return x[index + [slice(None)] * len(rest)].reshape((*shape, *rest))
@@ -122,7 +124,7 @@ def strided_slice(
 @operator("tf.ConcatV2")
 def concat(first: Tensor, *others: Tensor) -> Tensor:
     """The last input is the axis."""
-    if not others or (axis := others[-1].value) is None:
+    if not others or (axis := others[-1].pinned().value) is None:
         raise ValueError("its last input must be a constant axis")
     return standard.concat(first, *others[:-1], axis=scalar("axis", axis))
 

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from exact8.graph.model import ModelError, quoted
-from exact8.graph.tracing.trace import check_size
 from exact8.numerics import Array, DType, Shape
+from exact8.plan.memory import check_size
 
 from .schema import Message, sizes_of, type_name
 

@@ -1,7 +1,7 @@
 """Checks that name TensorFlow's arguments.
 
-A message about shapes gives the sizes at fault and no others. The builder relies on that to tell a fault from a
-wrong guess at an unknown size.
+A message about shapes gives the sizes at fault and no others. The builder relies on that to tell a certain fault
+from one that only some values of an open size have.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from exact8.graph.tracing.tensor import BOOL, INT64, UINT8, Tensor, apply
-from exact8.graph.tracing.trace import Label, Trace
-from exact8.kernels.moves.gather import gather_step
+from exact8.graph.tracing.trace import Trace
+from exact8.kernels.view import View
 from exact8.numerics import FLOAT32_MAX, DType
-from exact8.runtime import Ref
+from exact8.plan.operations import Gathering
 
 from ..dtypes import type_name
 from .numbers import absolute, at_most
 
-_ONE_BYTE = Ref.to(np.zeros(1, np.uint8))
+_ONE_BYTE = View.of(np.zeros((1, 1, 1), np.uint8))
 
 
 def expect_type(name: str, dtype: DType, allowed: Sequence[DType]) -> None:
@@ -47,9 +47,8 @@ def ensure(condition: Tensor, message: str) -> None:
     elif condition.size:
         # A false element becomes an index past the end of one byte, which the gather kernel reports.
         trace, indices = Trace.current(), apply("logical_not", condition, dtype=BOOL).to(INT64).dense()
-        out, fault = trace.allocate(UINT8, indices.shape), trace.fault(lambda _: message)
-        step = gather_step(trace.isa, _ONE_BYTE, (1, 1, 1), indices.ref, indices.size, out.ref, fault, trace.threads)
-        trace.add(step, Label("check", "integer"))
+        out = trace.allocate(UINT8, (condition.size,))
+        trace.add(Gathering(_ONE_BYTE, indices, out.ref, trace.new_fault(message), is_check=True))
 
 
 def fits_float32(x: Tensor) -> Tensor:

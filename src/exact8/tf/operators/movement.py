@@ -6,8 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
+from exact8.graph.operators.pooling import taps_within
 from exact8.graph.tracing.movement import concatenate
 from exact8.graph.tracing.reductions import reduce
 from exact8.graph.tracing.tensor import INT8, INT32, INT64, UINT8, Tensor
@@ -15,6 +14,7 @@ from exact8.graph.tracing.windows import Slide, pool
 from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
 from exact8.numerics import INT32_MAX, MAX_RANK, Array
+from exact8.sizes import minimum
 
 from ..dtypes import QUANTIZED
 from .guards import expect, expect_type
@@ -54,15 +54,11 @@ def average_pool(
     expect("input", input, [UINT8, INT8], 4)
     ends = Range.of("*_input", min_input, max_input).ends
     sums, slides = _pooled(input, ksize, strides, padding, Reduction.SUM)
-    counts = np.multiply.outer(*map(_cells_covered, slides, input.shape[1:3]))
-    if (most := int(counts.max(initial=0))) * 255 > INT32_MAX:
+    most = math.prod(minimum(slide.taps, size) for slide, size in zip(slides, input.shape[1:3], strict=True))
+    if most * 255 > INT32_MAX:
         raise ValueError(f"ksize covers {most} pixels, whose sum could overflow int32")
-    return (sums / counts[..., None]).to(input.dtype), *ends
-
-
-def _cells_covered(slide: Slide, size: int) -> Array:
-    starts = np.arange(slide.out_size(size)) * slide.stride - slide.padding[0]
-    return np.asarray(np.minimum(starts + slide.taps, size) - np.maximum(starts, 0))
+    counts = taps_within(slides, input.shape[1:3], [(0, 0)] * 2).to(INT32)
+    return (sums / counts.reshape((*counts.shape, 1))).to(input.dtype), *ends
 
 
 @defines("QuantizedConcat")

@@ -13,13 +13,15 @@ from exact8.graph.tracing.convolution import integer_convolution
 from exact8.graph.tracing.matmul import integer_matmul
 from exact8.graph.tracing.products import IntegerOperand
 from exact8.graph.tracing.reductions import reduce
-from exact8.graph.tracing.tensor import INT32, INT64, Tensor
-from exact8.graph.tracing.trace import Trace, check_size
+from exact8.graph.tracing.tensor import INT32, Tensor
+from exact8.graph.tracing.trace import Trace
 from exact8.graph.tracing.windows import Slide, slides_of, window_of
 from exact8.kernels.conv.window import MAX_GEOMETRY
 from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
 from exact8.numerics import INT32_MAX, Array, Shape
+
+from .numbers import at_most, both, less
 
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
@@ -106,7 +108,7 @@ def slides_over(
     mode = "SAME_UPPER" if is_same and not any(pads) else "NOTSET"
     slides = slides_of((1, 1, *sizes), taps, spatial("strides", strides), spatial("dilations", dilations), pads, mode)
     for slide, size in zip(slides, sizes, strict=True):
-        if size and slide.out_size(size) < 1:
+        if slide.out_size(size) < 1 and size:
             raise ValueError(f"{name} spans {slide.span} pixels, but input has {size + sum(slide.padding)}, padded")
     return slides
 
@@ -121,12 +123,12 @@ def spatial(name: str, entries: Sequence[int], *, per_axis: int = 1, neutral: in
     return tuple(entries[per_axis:-per_axis])
 
 
-def _taps_inside(slide: Slide, size: int) -> Array:
+def _taps_inside(slide: Slide, size: int) -> Tensor:
     """For each window and tap, whether it falls on the input."""
     windows = max(slide.out_size(size), 0)
-    check_size(INT64, (windows, slide.taps))
-    places = np.arange(windows)[:, None] * slide.stride + np.arange(slide.taps) * slide.dilation - slide.padding[0]
-    return np.asarray((places >= 0) & (places < size))
+    starts = Tensor.counting(windows, -slide.padding[0], slide.stride).reshape((windows, 1))
+    places = starts + Tensor.counting(slide.taps, step=slide.dilation)
+    return both(at_most(0, places), less(places, size)).to(INT32)
 
 
 def _summed(x: Tensor, axis: int) -> Tensor:

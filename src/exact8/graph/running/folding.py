@@ -1,0 +1,90 @@
+"""Traces the calls whose results follow from constants and shapes.
+
+With fixed sizes they give constants. With open ones they give expressions, or formulas that each run computes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from exact8.numerics import Array
+
+from ..calls import Call
+from ..tracing import size_arithmetic
+from ..tracing.tensor import Tensor
+from ..tracing.trace import ModelResources
+
+_SHAPE_LIKE = 32
+"""Constants up to this size are compared by content, and larger ones by identity."""
+
+
+class Folder:
+    """For one trace. Every layer of a model repeats the same shape arithmetic, which is done once."""
+
+    def __init__(self, resources: ModelResources) -> None:
+        self._resources = resources
+        self._results: dict[Hashable, tuple[Sequence[Tensor], object]] = {}
+        self.nbytes = 0
+        """The size of the constants that it has made, such as a causal mask. The plan may hold them all."""
+
+    def fold(self, call: Call, operands: list[Tensor | None]) -> Sequence[Tensor]:
+        if call.operator.reads_shape_only:
+            return call.trace(operands)
+        key = (call.signature, *map(_key, operands))
+        if key not in self._results:
+            self._results[key] = self._trace(call, operands), operands  # Their identities are in the key.
+            return self._results[key][0]
+        for tensor in self._results[key][0]:
+            tensor.settle()
+        return self._results[key][0]
+
+    def evaluate(self, call: Call, operands: Sequence[Tensor | None]) -> list[Array]:
+        values = call.evaluate(self._resources, [x.pinned().value if x else None for x in operands])
+        self.nbytes += sum([value.nbytes for value in values])
+        return values
+
+    def _trace(self, call: Call, operands: list[Tensor | None]) -> Sequence[Tensor]:
+        if call.operator.host or all(x is None or x.value is not None for x in operands):
+            return list(map(Tensor.constant, self.evaluate(call, operands)))
+        # An operator may treat a static number specially, and `evaluate` would not.
+        given = [Tensor.constant(x.value) if x and x.value is not None and x.size == 1 else x for x in operands]
+        results, deferred = [x.plain() for x in call.trace(given)], _DeferredCall(self, call, operands)
+        for position, tensor in enumerate(results):
+            if tensor.elements is None and not tensor.follows_from_sizes:
+                tensor.follows_from_sizes, tensor.derivation = True, _Derivation(deferred, position)
+        return results
+
+
+def _key(x: Tensor | None) -> Hashable:
+    if x is None:
+        return None
+    if x.value is not None:
+        return (x.dtype, x.shape, x.value.tobytes()) if x.value.size <= _SHAPE_LIKE else id(x.value)
+    return id(x) if x.sizes is None else (x.dtype, size_arithmetic.key_of(x.sizes))
+
+
+@dataclass(eq=False)
+class _DeferredCall:
+    folder: Folder
+    call: Call
+    operands: Sequence[Tensor | None]
+    values: list[Array] | None = None
+
+
+@dataclass(frozen=True)
+class _Derivation:
+    source: _DeferredCall
+    position: int
+
+    def __call__(self) -> Array:
+        pending = [self.source]  # A chain of calls may be deeper than Python's stack.
+        while pending:
+            deferred = pending[-1]
+            derivations = [x.derivation for x in deferred.operands if x]
+            if waiting := [d.source for d in derivations if isinstance(d, _Derivation) and d.source.values is None]:
+                pending += waiting
+            elif pending.pop().values is None:
+                deferred.values = deferred.folder.evaluate(deferred.call, deferred.operands)
+        assert self.source.values is not None
+        return self.source.values[self.position]

@@ -1,0 +1,147 @@
+"""Finds the variant of a segment's plan that serves a run, and binds it. A miss makes a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from exact8.numerics import Array
+from exact8.plan.binding import BoundPlan
+from exact8.runtime import default_floats
+
+from ..calls import INPUT_ERRORS, blame
+from ..model import ModelError
+from ..tracing.trace import ModelResources
+from .planner import Variant, plan_variant
+from .segments import Segment
+from .signature import Declaration, Example
+
+KEPT_VARIANTS = 96
+KEPT_FOLDED_BYTES = 256 << 20
+"""What a segment's variants may hold of constants that follow from pinned sizes, besides the newest's."""
+KEPT_BINDING_BYTES = 2 << 20
+"""For recent shapes, which then need no binding."""
+
+_BINDING_OVERHEAD = 8 << 10
+_MAX_NEIGHBOURS, _MAX_EXPLORED_SYMBOLS = 6, 4
+
+
+class Variants:
+    """It takes no lock, which a fork could inherit. A race between threads only repeats some work."""
+
+    def __init__(
+        self, segment: Segment, resources: ModelResources, constants: Mapping[str, Array],
+        declarations: dict[str, Declaration],
+    ) -> None:  # fmt: skip
+        """All segments of a model share `declarations`, and add what they learn of their inputs and outputs."""
+        self.segment, self._resources, self._constants, self._declarations = segment, resources, constants, declarations
+        self._variants: list[Variant] = []
+        """The most recently bound first. It is replaced, never changed."""
+        self._bindings: dict[Example, tuple[Variant, BoundPlan]] = {}
+        self._binding_bytes = 0
+        self._has_run = False
+
+    def __len__(self) -> int:
+        return len(self._variants)
+
+    def recent(self, example: Example) -> tuple[Variant, BoundPlan] | None:
+        return self._bindings.get(example)
+
+    def bind(self, example: Example) -> tuple[Variant, BoundPlan]:
+        with default_floats():
+            variant, bound = found = self._find(example) or self._plan(example)
+            if not self._has_run:
+                self._has_run = True
+                self._plan_neighbours(variant, example)
+        nbytes = _BINDING_OVERHEAD + bound.nbytes + sum(map(len, example.values))
+        self._binding_bytes += nbytes
+        if self._binding_bytes > KEPT_BINDING_BYTES + 8 * nbytes:
+            self._bindings, self._binding_bytes = {}, nbytes
+        self._bindings[example] = found
+        return found
+
+    def prepare(self, example: Example) -> None:
+        """Plan for inputs that no run has had. If they are at fault, the run that has them will say so."""
+        with contextlib.suppress(ModelError), default_floats():
+            if not self._find(example):
+                self._plan(example)
+
+    def _find(self, example: Example) -> tuple[Variant, BoundPlan] | None:
+        variants, kinds, numbers = self._variants, example.kinds(), example.numbers()
+        for variant in variants:
+            symbols = variant.signature.symbols(kinds, numbers)
+            if symbols is None or any(example.values[at] != data for at, data in variant.pinned_values.items()):
+                continue
+            if bound := _bound(variant, symbols):
+                if variant is not variants[0]:
+                    self._variants = [variant, *(other for other in self._variants if other is not variant)]
+                return variant, bound
+        return None
+
+    def _plan(self, example: Example) -> tuple[Variant, BoundPlan]:
+        names = [*self.segment.inputs, *self.segment.value_inputs]
+        declarations = [self._declare(name, shape) for name, (_, shape) in zip(names, example.inputs, strict=True)]
+        variant = plan_variant(self.segment, self._resources, self._constants, example, declarations)
+        for name, declaration in variant.computed.items():
+            self._declarations.setdefault(name, declaration)
+        bound = _bound(variant, variant.signature.symbols(example.kinds(), example.numbers()) or [])
+        assert bound, "a plan's guards hold for its own example"
+        older = self._variants[: KEPT_VARIANTS - 1]
+        totals = itertools.accumulate(each.folded_bytes for each in older)
+        older = older[: sum(total <= KEPT_FOLDED_BYTES for total in totals)]
+        if len(older) < len(self._variants):
+            self._bindings = {}
+        self._variants = [variant, *older]
+        return variant, bound
+
+    def _declare(self, name: str, shape: tuple[int, ...]) -> Declaration:
+        """An axis that was thought fixed is open from the first run in which it differs."""
+        declared = self._declarations.get(name)
+        if declared is None or len(declared) != len(shape):
+            declared = shape
+        pairs = zip(declared, shape, strict=True)
+        self._declarations[name] = tuple(None if isinstance(old, int) and old != size else old for old, size in pairs)
+        return self._declarations[name]
+
+    def _plan_neighbours(self, variant: Variant, example: Example) -> None:
+        """So that a warm service meets no new variant. Where a size is pinned, every shape would be one."""
+        if variant.plan.pinned_by or example.values:
+            return
+        missing = (each for each in _neighbours(variant, example) if not self._serves(each))
+        for neighbour in itertools.islice(missing, _MAX_NEIGHBOURS):
+            self.prepare(neighbour)
+
+    def _serves(self, example: Example) -> bool:
+        kinds, numbers = example.kinds(), example.numbers()
+        fitting = ((variant.plan, variant.signature.symbols(kinds, numbers)) for variant in self._variants)
+        return any(symbols is not None and plan.serves(symbols) for plan, symbols in fitting)
+
+
+def _bound(variant: Variant, symbols: list[int]) -> BoundPlan | None:
+    try:
+        return variant.plan.bind(symbols)
+    except INPUT_ERRORS as error:
+        raise blame(None, error) from error
+
+
+def _neighbours(variant: Variant, example: Example) -> Iterator[Example]:
+    """Like the example, but with one and with many along each open batch or length: the first two axes."""
+    signature, numbers = variant.signature, example.numbers()
+    axes = [axis for _, shape in example.inputs for axis in range(len(shape))]
+    related = {symbol for terms in variant.relations.values() if len(terms) > 1 for each in terms for symbol in each}
+    options, explored = [], 0
+    for symbol, at in enumerate(signature.firsts):
+        size, more = numbers[at], max(numbers[at], 1) + 1 + symbol
+        is_explored = axes[at] < 2 and symbol not in variant.relations and explored < _MAX_EXPLORED_SYMBOLS
+        explored += is_explored
+        many = more if size < 2 or symbol in related else size
+        options.append([many, 1] if is_explored else [many])
+    for choice in itertools.product(*options):
+        symbols = list(choice)
+        for symbol, terms in variant.relations.items():
+            symbols[symbol] = sum(c * math.prod(choice[each] for each in monomial) for monomial, c in terms.items())
+        if min(symbols, default=0) >= 0:
+            sizes = iter(signature.numbers(symbols))
+            yield Example(tuple((dtype, tuple(itertools.islice(sizes, len(shape)))) for dtype, shape in example.inputs))

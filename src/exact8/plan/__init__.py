@@ -1,0 +1,1 @@
+"""From operations as plain data to native steps: the intermediate form, fusion, lowering and binding."""

@@ -1,0 +1,36 @@
+"""Rewrites the intermediate form by small rules. None of them changes a bit of any result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from exact8.isa import Isa
+
+from ..memory import Buffer
+from ..operations import Operation
+from .attention import attention
+from .dataflow import Dataflow, Mismatch, without_dead
+from .in_place import result_in_place
+from .tables import code_tables
+
+RULES: tuple[Callable[[Operation, Dataflow], Operation | Mismatch | None], ...] = (
+    code_tables,
+    attention,
+    result_in_place,
+)
+"""Each sees every operation in turn. It returns one to put in its place, or None if this is none of its business."""
+
+
+def fuse(operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -> list[Operation]:
+    """What a rule has absorbed is read no more, and so is dropped."""
+    flow = Dataflow(without_dead(operations), isa, temporaries)
+    for rule in RULES:
+        for position, operation in enumerate(flow.operations):
+            result = rule(operation, flow)
+            if isinstance(result, Mismatch):
+                remark = f"not fused by the rule {rule.__name__}: {result.reason}"
+                result = replace(operation, remarks=(*operation.remarks, remark))
+            if result is not None:
+                flow.replace(position, result)
+    return without_dead(flow.operations)

@@ -1,0 +1,40 @@
+"""A float product, a softmax and a second product become one kernel, and the scores are never stored."""
+
+from __future__ import annotations
+
+from exact8.kernels.matmul.attention import MAX_HEAD_BYTES
+from exact8.kernels.rows.normalization import Softmax
+from exact8.kernels.view import View
+from exact8.sizes import same_shape
+
+from ..operations import FusedAttention, MatrixProduct, Operation, RowNormalization, WeightPacking
+from .dataflow import Dataflow, Mismatch
+
+
+def attention(second: Operation, flow: Dataflow) -> Operation | Mismatch | None:
+    if not isinstance(second, MatrixProduct) or not (values := _computed_floats(second, flow)):
+        return None
+    softmax = flow.producer(second.left)
+    if not isinstance(softmax, RowNormalization) or softmax.kernel != Softmax(flow.isa):
+        return None
+    first = flow.producer(softmax.values)
+    if not isinstance(first, MatrixProduct) or not (keys := _computed_floats(first, flow)):
+        return Mismatch("the softmax does not read a product of two computed float32 tensors as it stands")
+    if not flow.is_read_once(softmax.values) or not flow.is_read_once(second.left):
+        return Mismatch("something else reads the scores or the probabilities")
+    if not same_shape(second.left.shape[:-1], second.stage.out.shape[:-1]):
+        return Mismatch("the values have a larger batch than the scores")
+    if keys.shape[-1] * (keys.shape[-2] + values.shape[-1]) * keys.dtype.itemsize > MAX_HEAD_BYTES:
+        return Mismatch(f"a head has over {MAX_HEAD_BYTES >> 20} MiB of keys and values")
+    return FusedAttention(
+        first.left, keys, values, first.stage.formula, softmax.stage.formula,
+        stage=second.stage, origin=second.origin, why_float=second.why_float,
+    )  # fmt: skip
+
+
+def _computed_floats(product: MatrixProduct, flow: Dataflow) -> View | None:
+    """The right operand before it was packed, if it is float32 that a run computes."""
+    match flow.writers(product.right.weights.panels):
+        case [WeightPacking(source=source)] if source.dtype.kind == "f" and source.size:
+            return source
+    return None

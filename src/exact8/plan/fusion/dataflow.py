@@ -1,0 +1,70 @@
+"""What a fusion rule can ask about the operations around the one that it is given."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from exact8.isa import Isa
+from exact8.kernels.view import View
+from exact8.runtime import Ref
+from exact8.sizes import same
+
+from ..memory import Buffer
+from ..operations import Operation, Placement, Staged
+
+
+class Mismatch(NamedTuple):
+    """Why a rule does not apply to operations that look like its pattern. `explain` shows it."""
+
+    reason: str
+
+
+class Dataflow:
+    def __init__(self, operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -> None:
+        self.operations, self.isa, self._temporaries = operations, isa, temporaries
+        self._placed: set[int] = set()
+        self._reads = Counter([ref.buffer for operation in operations for ref in operation.reads()])
+        self._writers: dict[int, list[int]] = defaultdict(list)
+        for position, operation in enumerate(operations):
+            for ref in operation.writes():
+                self._writers[ref.buffer].append(position)
+
+    def writers(self, ref: Ref) -> list[Operation]:
+        """Of a temporary. Other memory has none."""
+        return [self.operations[position] for position in self._writers[ref.buffer]] if ref.buffer < 0 else []
+
+    def producer(self, view: View) -> Staged | None:
+        """The operation whose result this is, with the same elements along the same axes."""
+        match self.writers(view.ref):
+            case [Staged() as writer] if writer.stage.out.is_same(view):
+                return writer
+        return None
+
+    def is_read_once(self, view: View) -> bool:
+        return self._reads[view.ref.buffer] == 1
+
+    def is_movable(self, view: View) -> bool:
+        """Whether it is the whole of a temporary, in order, and that has not been given a place."""
+        buffer = view.ref.buffer
+        is_whole = view.is_dense and same(view.size * view.dtype.itemsize, self._temporaries[~buffer].nbytes)
+        return is_whole and buffer not in self._placed
+
+    def replace(self, position: int, operation: Operation) -> None:
+        """It writes what the old one did. What it has absorbed still counts as reading."""
+        self._reads.subtract([ref.buffer for ref in self.operations[position].reads()])
+        self._reads.update([ref.buffer for ref in operation.reads()])
+        self.operations[position] = operation
+        if isinstance(operation, Placement):
+            self._placed.add(operation.temporary.buffer)
+
+
+def without_dead(operations: list[Operation]) -> list[Operation]:
+    """Only those on which an argument depends."""
+    needed, kept = set[int](), []
+    for operation in reversed(operations):
+        if any(ref.buffer > 0 or ref.buffer in needed for ref in operation.writes()):
+            needed.update([ref.buffer for ref in operation.reads()])
+            kept.append(operation)
+    return kept[::-1]

@@ -1,0 +1,18 @@
+"""A tensor that would be copied whole to an output, such as a decoder's keys, is computed there instead."""
+
+from __future__ import annotations
+
+from exact8.sizes import same
+
+from ..operations import Elementwise, Operation, Placement, Staged
+from .dataflow import Dataflow
+
+
+def result_in_place(copy: Operation, flow: Dataflow) -> Operation | None:
+    if not isinstance(copy, Elementwise) or (source := copy.stage.formula.loaded) is None:
+        return None
+    out, writers = copy.stage.out, flow.writers(source.ref)
+    # Only a stage gives every NaN the one pattern that the copy would.
+    if out.ref.buffer < 0 or not writers or not all(isinstance(writer, Staged) for writer in writers):
+        return None
+    return Placement(source.ref, out.ref) if same(source.size, out.size) and flow.is_movable(source) else None

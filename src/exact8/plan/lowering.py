@@ -1,0 +1,188 @@
+"""Turns operations into steps, for models and layers alike. This is where kernels and task sizes are chosen."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from exact8.isa import Isa
+from exact8.jit import F32, Type
+from exact8.kernels.conv.convolution import convolution_step
+from exact8.kernels.conv.pooling import FloatDepthwise, PoolWindow
+from exact8.kernels.conv.sliding import sliding_step
+from exact8.kernels.formula.elementwise import Evaluator, elementwise_step, output_stage, stage_in_place
+from exact8.kernels.formula.terms import linearize
+from exact8.kernels.matmul.attention import Stages, attention_step
+from exact8.kernels.matmul.gemm import gemm_step
+from exact8.kernels.matmul.operands import Activations, Planes, RightOperand
+from exact8.kernels.matmul.packing import pack_step
+from exact8.kernels.moves.gather import gather_step
+from exact8.kernels.moves.transpose import transpose_step
+from exact8.kernels.rows.dynamic import dynamic_quantize_steps
+from exact8.kernels.rows.normalization import Softmax, rows_step
+from exact8.kernels.rows.reduction import Reduce, reduce_step
+from exact8.kernels.rows.symmetric import quantize_rows_step
+from exact8.kernels.view import View
+from exact8.numerics import DType, Shape, Span, row_count
+from exact8.runtime import Step
+from exact8.sizes import same
+
+from . import operations
+from .layout import has_narrow_pixels, memory_order, order_of_largest
+from .operations import Operation, Staged
+
+Kind: TypeAlias = Literal["int8", "float", "integer", "numpy"]
+
+
+class Lowering(NamedTuple):
+    isa: Isa
+    threads: int
+    rows: Span | None = None
+    """The rows of each result to compute, as a layer's `rows` gives them. By default all."""
+
+    def rows_of(self, shape: Shape) -> Span:
+        return self.rows or Span(0, row_count(shape))
+
+    def stage_of(self, operation: Staged) -> Evaluator:
+        return output_stage(self.isa, *operation.stage)
+
+
+class Lowered(NamedTuple):
+    step: Step
+    kernel: str
+    """What `explain` calls it."""
+    kind: Kind
+
+
+@functools.singledispatch
+def lower(operation: Operation, how: Lowering) -> Iterator[Lowered]:
+    raise NotImplementedError(type(operation).__name__)
+
+
+def _kind(*dtypes: DType) -> Kind:
+    names = {dtype.str[1:] for dtype in dtypes}
+    return "int8" if names & {"u1", "i1"} else "float" if "f4" in names else "integer"
+
+
+def _float_or(other: Kind, view: View) -> Kind:
+    return "float" if view.dtype.kind == "f" else other
+
+
+@lower.register
+def _(operation: operations.Elementwise, how: Lowering) -> Iterator[Lowered]:
+    (formula, out), isa = operation.stage, how.isa
+    if how.rows:
+        elements = Span(*(row * math.prod(out.shape[-1:]) for row in how.rows))
+        yield Lowered(elementwise_step(isa, formula, out, how.threads, elements), "elementwise", _kind(out.dtype))
+        return
+    order, source, is_narrow = memory_order(out), formula.loaded, has_narrow_pixels(out)
+    if source and not is_narrow:
+        source = source.broadcast_to(out.shape).transpose(order)
+        if step := transpose_step(isa, source, out.transpose(order), how.threads):
+            yield Lowered(step, "transpose", _kind(out.dtype))
+            return
+    views = linearize(formula)[1]
+    # Between two layouts, follow the result's unless its rows are pixels too short for a vector, like RGB.
+    if is_narrow:
+        order = order_of_largest(views, out.shape)
+    step = elementwise_step(isa, formula.transposed(order), out.transpose(order), how.threads)
+    kind = _kind(out.dtype, *(view.dtype for view in views if same(view.size, out.size)))
+    yield Lowered(step, "copy" if source else "elementwise", kind)
+
+
+@lower.register
+def _(operation: operations.MatrixProduct, how: Lowering) -> Iterator[Lowered]:
+    left, right, shape = operation.left, operation.right, operation.stage.out.shape
+    if same(math.prod(operation.right_batch), 1):
+        left = left.as_matrix() or left
+    planes = Planes.of_batch(left, operation.right_batch, shape[:-2], how.rows_of(shape))
+    step = gemm_step(how.isa, Activations.matrix(left), right, planes, how.stage_of(operation), how.threads)
+    yield Lowered(step, f"matmul, {right.weights}", _float_or("int8", left))
+
+
+@lower.register
+def _(operation: operations.FusedAttention, how: Lowering) -> Iterator[Lowered]:
+    isa, rows = how.isa, operation.stage.out.shape[:-1]
+    scores, probabilities = (
+        stage_in_place(isa, formula, (*rows, operation.keys.shape[-1]))
+        for formula in (operation.scores, operation.probabilities)
+    )
+    factors = operation.queries, operation.keys, operation.values
+    step = attention_step(isa, rows[:-1], factors, Stages(scores, probabilities, how.stage_of(operation)), how.threads)
+    yield Lowered(step, f"attention, {isa.float_dot}", "float")
+
+
+@lower.register
+def _(operation: operations.Convolution, how: Lowering) -> Iterator[Lowered]:
+    filters, source = operation.filters, (how.isa, operation.images, operation.window, operation.padding)
+    result = how.rows_of(operation.stage.out.shape), how.stage_of(operation), how.threads
+    if isinstance(filters, RightOperand):
+        step, description = convolution_step(*source, filters, *result), str(filters.weights)
+    else:
+        step, description = filters.step(*source, *result), str(filters)
+    yield Lowered(step, f"conv, {description}", _float_or("int8", operation.images))
+
+
+@lower.register
+def _(operation: operations.FloatDepthwiseConvolution, how: Lowering) -> Iterator[Lowered]:
+    images, shape, kernel = operation.images, operation.stage.out.shape, FloatDepthwise(how.isa, F32)
+    result = shape[-1], how.rows_of(shape), how.stage_of(operation), how.threads
+    step = sliding_step(kernel, images, operation.window, operation.padding, *result, weights=operation.taps)
+    yield Lowered(step, "conv, depthwise float32 FMA", "float")
+
+
+@lower.register
+def _(operation: operations.Pooling, how: Lowering) -> Iterator[Lowered]:
+    images, shape = operation.images, operation.stage.out.shape
+    kernel = PoolWindow(how.isa, Type.of(images.dtype), operation.reduction)
+    result = shape[-1], how.rows_of(shape), how.stage_of(operation), how.threads
+    step = sliding_step(kernel, images, operation.window, operation.padding, *result)
+    yield Lowered(step, f"{operation.reduction.name.lower()} pool", _float_or("int8", images))
+
+
+@lower.register
+def _(operation: operations.RowNormalization, how: Lowering) -> Iterator[Lowered]:
+    step = rows_step(operation.kernel, operation.values, operation.epsilon, how.stage_of(operation), how.threads)
+    yield Lowered(step, "softmax" if isinstance(operation.kernel, Softmax) else "normalize", "float")
+
+
+@lower.register
+def _(operation: operations.WeightPacking, how: Lowering) -> Iterator[Lowered]:
+    packed = operation.packed
+    step = pack_step(how.isa, packed.dot, operation.source, packed.panels, operation.sums, how.threads)
+    yield Lowered(step, "pack weights", _float_or("int8", operation.source))
+
+
+@lower.register
+def _(operation: operations.AxisReduction, how: Lowering) -> Iterator[Lowered]:
+    values = operation.values
+    step = reduce_step(Reduce(how.isa, Type.of(values.dtype), operation.reduction), values, operation.out, how.threads)
+    yield Lowered(step, f"reduce {operation.reduction.name.lower()}", _float_or("integer", values))
+
+
+@lower.register
+def _(operation: operations.Gathering, how: Lowering) -> Iterator[Lowered]:
+    step = gather_step(how.isa, operation.values, operation.indices, operation.out, operation.fault, how.threads)
+    yield Lowered(step, "check" if operation.is_check else "gather", _float_or("integer", operation.values))
+
+
+@lower.register
+def _(operation: operations.RangeQuantization, how: Lowering) -> Iterator[Lowered]:
+    values = operation.values
+    steps = dynamic_quantize_steps(how.isa, values.ref, values.size, operation.ranges, operation.results, how.threads)
+    yield Lowered(steps[0], "find range", "int8")
+    yield Lowered(steps[1], "quantize to range", "int8")
+
+
+@lower.register
+def _(operation: operations.RowQuantization, how: Lowering) -> Iterator[Lowered]:
+    values, rows = operation.values, how.rows_of(operation.values.shape)
+    step = quantize_rows_step(how.isa, values, operation.codes, operation.scales, rows, how.threads, operation.scheme)
+    yield Lowered(step, "quantize rows", "int8")
+
+
+@lower.register
+def _(operation: operations.Placement, how: Lowering) -> Iterator[Lowered]:
+    yield from ()

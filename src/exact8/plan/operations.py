@@ -1,0 +1,235 @@
+"""The intermediate form: what a run computes, as plain data over sizes that may be open.
+
+An operation reads and writes `View`s. A buffer is written in full before anything reads it, and never again.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from exact8.kernels.conv.convolution import ConvolutionWeights
+from exact8.kernels.conv.window import Window
+from exact8.kernels.formula.terms import Term, in_order
+from exact8.kernels.matmul.operands import RightOperand
+from exact8.kernels.matmul.packing import PackedWeights
+from exact8.kernels.moves.gather import Fault
+from exact8.kernels.rows.normalization import RowKernel
+from exact8.kernels.rows.reduction import Reduction
+from exact8.kernels.rows.symmetric import QuantizeRows
+from exact8.kernels.view import View
+from exact8.numerics import Shape
+from exact8.runtime import Ref
+
+
+class Stage(NamedTuple):
+    """A formula, and where its results go. After another kernel, `out` has that kernel's axes in its order."""
+
+    formula: Term
+    out: View
+
+
+def loaded_by(formula: Term) -> list[Ref]:
+    return [term.view.ref for term in in_order(formula) if term.view is not None]
+
+
+@dataclass(eq=False, kw_only=True)
+class Operation:
+    origin: Any = None
+    """The last of the model's nodes that it computes."""
+    why_float: str = ""
+    remarks: tuple[str, ...] = ()
+    """What `explain` should add, such as why a fusion rule did not match."""
+
+    def reads(self) -> list[Ref]:
+        raise NotImplementedError
+
+    def writes(self) -> list[Ref]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False, kw_only=True)
+class Staged(Operation):
+    """An operation whose results pass through a formula. The tracer gives it that when the result is stored."""
+
+    stage: Stage = None  # type: ignore[assignment]
+
+    def operands(self) -> list[Ref]:
+        return []
+
+    def reads(self) -> list[Ref]:
+        return self.operands() + loaded_by(self.stage.formula)
+
+    def writes(self) -> list[Ref]:
+        return [self.stage.out.ref]
+
+
+@dataclass(eq=False)
+class Elementwise(Staged):
+    """Only a stage. Its result may be empty."""
+
+
+@dataclass(eq=False)
+class MatrixProduct(Staged):
+    left: View
+    """Its rows are contiguous. Against one matrix, they are evenly spaced too."""
+    right: RightOperand
+    right_batch: Shape
+
+    def operands(self) -> list[Ref]:
+        return [self.left.ref, self.right.weights.panels]
+
+
+@dataclass(eq=False)
+class FusedAttention(Staged):
+    """`probabilities(softmax(scores(queries @ keys))) @ values`."""
+
+    queries: View
+    keys: View
+    values: View
+    scores: Term
+    probabilities: Term
+
+    def operands(self) -> list[Ref]:
+        factors = [self.queries.ref, self.keys.ref, self.values.ref]
+        return factors + loaded_by(self.scores) + loaded_by(self.probabilities)
+
+
+@dataclass(eq=False)
+class Windowed(Staged):
+    images: View
+    """NHWC, with contiguous channels."""
+    window: Window
+    padding: Ref
+    """The element that stands outside the images."""
+
+    def operands(self) -> list[Ref]:
+        return [self.images.ref, self.padding]
+
+
+@dataclass(eq=False)
+class Convolution(Windowed):
+    filters: ConvolutionWeights | RightOperand
+    """The second is one matrix a group, for float32 and for filters that a run computes."""
+
+    def operands(self) -> list[Ref]:
+        return super().operands() + ([self.filters.weights.panels] if isinstance(self.filters, RightOperand) else [])
+
+
+@dataclass(eq=False)
+class FloatDepthwiseConvolution(Windowed):
+    taps: Ref
+    """[taps][channels]."""
+
+    def operands(self) -> list[Ref]:
+        return [*super().operands(), self.taps]
+
+
+@dataclass(eq=False)
+class Pooling(Windowed):
+    reduction: Reduction
+
+
+@dataclass(eq=False)
+class RowNormalization(Staged):
+    """Softmax or layer normalisation along the last axis of dense values."""
+
+    kernel: RowKernel
+    values: View
+    epsilon: float
+
+    def operands(self) -> list[Ref]:
+        return [self.values.ref]
+
+
+@dataclass(eq=False)
+class WeightPacking(Operation):
+    """Of a stack of matrices that a run computes."""
+
+    source: View
+    packed: PackedWeights
+    sums: Ref
+
+    def reads(self) -> list[Ref]:
+        return [self.source.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.packed.panels, self.sums]
+
+
+@dataclass(eq=False)
+class AxisReduction(Operation):
+    """Along the middle axis of dense values [outer, length, inner]."""
+
+    values: View
+    reduction: Reduction
+    out: Ref
+
+    def reads(self) -> list[Ref]:
+        return [self.values.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.out]
+
+
+@dataclass(eq=False)
+class Gathering(Operation):
+    """Along the middle axis of dense values [outer, length, inner], by dense int64 indices."""
+
+    values: View
+    indices: View
+    out: Ref
+    fault: Fault
+    is_check: bool = False
+    """Whether it runs only for its fault."""
+
+    def reads(self) -> list[Ref]:
+        return [self.values.ref, self.indices.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.out, self.fault.status]
+
+
+@dataclass(eq=False)
+class RangeQuantization(Operation):
+    """Dense values to codes, with the one scale and zero point that their range gives."""
+
+    values: View
+    ranges: Ref
+    results: tuple[Ref, Ref, Ref]
+
+    def reads(self) -> list[Ref]:
+        return [self.values.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.ranges, *self.results]
+
+
+@dataclass(eq=False)
+class RowQuantization(Operation):
+    """Dense values to codes, with a scale for each row."""
+
+    values: View
+    codes: Ref
+    scales: View
+    scheme: type[QuantizeRows] = QuantizeRows
+
+    def reads(self) -> list[Ref]:
+        return [self.values.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.codes, self.scales.ref]
+
+
+@dataclass(eq=False)
+class Placement(Operation):
+    """Puts a temporary in the memory of an argument. It takes no step."""
+
+    temporary: Ref
+    argument: Ref
+
+    def reads(self) -> list[Ref]:
+        return [self.temporary]
+
+    def writes(self) -> list[Ref]:
+        return [self.argument]
