@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from exact8.quantizer.analysis.findings import WORST_LAYERS, Comparison, Histogram
+from exact8.quantizer.analysis.findings import WORST_LAYERS, Comparison, TensorHistogram
 from exact8.quantizer.data import Preparation, Samples, open_samples
 from exact8.quantizer.files import replacing
 from exact8.quantizer.report import summary
@@ -54,7 +54,7 @@ def print_report(comparison: Comparison) -> None:
         console().print(f"Warning: {summary.saturation_warning(comparison)}", style="yellow")
 
 
-def _sparkline(histogram: Histogram) -> str:
+def _sparkline(histogram: TensorHistogram) -> str:
     counts = histogram.counts
     merged = [sum(counts[start : start + _BINS_IN_A_BLOCK]) for start in range(0, len(counts), _BINS_IN_A_BLOCK)]
     blocks = _BLOCKS if console().encoding.startswith("utf") else " .:-=+*#@"

@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Scoreboard:
     digits: int
     int8_correct: int
     float_correct: int
@@ -37,7 +37,7 @@ class Comparison:
     timings: list[Timing]
 
 
-def compare() -> Comparison:
+def compare() -> Scoreboard:
     parameters, (images, labels) = load_parameters(), load_digits()
     session, rival = InferenceSession(model_bytes(), threads=1), float_network(parameters)
     (logits,) = session.run(None, {"image": images})
@@ -57,7 +57,7 @@ def compare() -> Comparison:
         timings.append(_race("the whole network", ours, partial(evaluate, rival, pixels)))
 
     int8_answers, float_answers = logits.argmax(axis=1), reals["logits"].argmax(axis=1)
-    return Comparison(
+    return Scoreboard(
         digits=len(labels),
         int8_correct=int(np.sum(int8_answers == labels)),
         float_correct=int(np.sum(float_answers == labels)),

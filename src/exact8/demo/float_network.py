@@ -7,10 +7,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from exact8.numerics import Array
 
-from .model import Network, Tensors
+from .model import NodeFunctions, Tensors
 
 
-def float_network(parameters: Tensors) -> Network:
+def float_network(parameters: Tensors) -> NodeFunctions:
     def dense(name: str, x: Array) -> Array:
         weights = parameters[f"{name}.weights"]
         matrix = weights.reshape(-1, weights.shape[-1])

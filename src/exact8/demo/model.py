@@ -11,7 +11,7 @@ import numpy as np
 from exact8.numerics import Array
 
 Tensors: TypeAlias = Mapping[str, Array]
-Network: TypeAlias = Mapping[str, Callable[..., Array]]
+NodeFunctions: TypeAlias = Mapping[str, Callable[..., Array]]
 """A function for each node."""
 
 DATA = resources.files("exact8.demo") / "data"
@@ -20,25 +20,25 @@ PIXEL_SCALE = 1 / 16
 """A pixel counts the inked dots in a block of 4 x 4."""
 
 
-class Node(NamedTuple):
+class DemoNode(NamedTuple):
     inputs: tuple[str, ...]
     operator: str
 
 
 NODES = {
-    "stem": Node(("image",), "conv 3x3 + ReLU + requantize"),
-    "residual": Node(("stem", "stem"), "conv 3x3 + sum + ReLU + requantize"),
-    "gate": Node(("residual",), "conv 1x1 + clamp + requantize"),
-    "gated": Node(("residual", "gate"), "multiply"),
-    "reduced": Node(("gated",), "conv 3x3 stride 2 + ReLU + requantize"),
-    "hidden": Node(("reduced",), "matmul + bias + ReLU"),
-    "embedding": Node(("hidden",), "matmul + bias + dequantize"),
-    "logits": Node(("embedding",), "hybrid fully connected"),
+    "stem": DemoNode(("image",), "conv 3x3 + ReLU + requantize"),
+    "residual": DemoNode(("stem", "stem"), "conv 3x3 + sum + ReLU + requantize"),
+    "gate": DemoNode(("residual",), "conv 1x1 + clamp + requantize"),
+    "gated": DemoNode(("residual", "gate"), "multiply"),
+    "reduced": DemoNode(("gated",), "conv 3x3 stride 2 + ReLU + requantize"),
+    "hidden": DemoNode(("reduced",), "matmul + bias + ReLU"),
+    "embedding": DemoNode(("hidden",), "matmul + bias + dequantize"),
+    "logits": DemoNode(("embedding",), "hybrid fully connected"),
 }
 """In order, by the name of the tensor that each computes."""
 
 
-def evaluate(network: Network, image: Array) -> Tensors:
+def evaluate(network: NodeFunctions, image: Array) -> Tensors:
     """Every tensor, for NHWC images."""
     tensors = {"image": image}
     for name, node in NODES.items():

@@ -15,7 +15,7 @@ from exact8.graph.model import Node
 from exact8.numerics import Array
 
 from .editing import Builder, Links
-from .layers import Layer, Network
+from .layers import FloatLayer, Network
 from .statistics import Extremes
 
 # A positive factor on each channel passes through these.
@@ -30,7 +30,7 @@ class _Rule(NamedTuple):
     floor: float
     """A channel that calibration hardly excited may be louder later, so it counts as this share of the median."""
 
-    def divisor(self, peaks: Array, readers: list[Layer]) -> Array:
+    def divisor(self, peaks: Array, readers: list[FloatLayer]) -> Array:
         gains = np.max([layer.input_gains() for layer in readers], axis=0)
         divisor = self._floored(peaks) ** self.strength / self._floored(gains) ** (1 - self.strength)
         return np.asarray(divisor / np.median(divisor), np.float32)
@@ -62,13 +62,13 @@ def equalise(network: Network, activations: Mapping[str, Extremes]) -> dict[str,
     return divisors
 
 
-def _closed_regions(network: Network) -> Iterator[tuple[list[str], list[Layer], list[Layer]]]:
+def _closed_regions(network: Network) -> Iterator[tuple[list[str], list[FloatLayer], list[FloatLayer]]]:
     """Tensors that channelwise operators join, with the layers that write and read them, if nothing else does."""
     links, layers, seen = Links(network.graph), network.layers, set()
     for start in network.with_scheme("static"):
         if start.output in seen:
             continue
-        names, writers, readers, is_closed = [start.output], list[Layer](), list[Layer](), True
+        names, writers, readers, is_closed = [start.output], list[FloatLayer](), list[FloatLayer](), True
         for name in names:
             producer = links.producers.get(name)
             is_closed &= name not in links.outputs and producer is not None
@@ -92,7 +92,7 @@ def _closed_regions(network: Network) -> Iterator[tuple[list[str], list[Layer], 
 def smooth(network: Network, rows: Mapping[str, Extremes]) -> None:
     """Rescales the inputs of dense layers: in what produces them if possible, and otherwise with a Mul."""
     links, builder = Links(network.graph), Builder(network.graph)
-    readers: dict[str, list[Layer]] = defaultdict(list)
+    readers: dict[str, list[FloatLayer]] = defaultdict(list)
     for layer in network.with_scheme("per-row"):
         if not layer.is_shared:
             readers[layer.input].append(layer)

@@ -14,14 +14,14 @@ from exact8.graph.tracing.windows import slides_of
 from exact8.numerics import Array
 
 from .data.samples import Feed
-from .layers import Layer, Network
+from .layers import FloatLayer, Network
 from .loading import engine_for
 from .placement import place, rectified_summands
 from .ranges import Grid, Method, choose_grid
 from .recording import Recording
 from .result import Progress, tracked
 from .rewriting import build
-from .statistics import Extremes, Histogram, Moments
+from .statistics import Extremes, Moments, NonzeroHistogram
 
 _PATCHES_PER_IMAGE = 192
 
@@ -51,7 +51,7 @@ class Calibration:
         self.moments = {layer: moments[_input_key(layer)] for layer in layers}
         self._observe(list(observers.values()))
 
-    def _observe(self, layers: list[Layer]) -> None:
+    def _observe(self, layers: list[FloatLayer]) -> None:
         random, channels = np.random.default_rng(0), dict[str, set[tuple[int, ...]]]()
         for feed, tensors in self._runs("Calibrating"):
             for name, extremes in self.activations.items():
@@ -72,7 +72,9 @@ class Calibration:
         histograms = {}
         for name in dict.fromkeys(self._placed.values()):
             extremes, divisor = self.activations[name], divisors.get(name, 1)
-            histograms[name] = Histogram(float((extremes.low / divisor).min()), float((extremes.high / divisor).max()))
+            histograms[name] = NonzeroHistogram(
+                float((extremes.low / divisor).min()), float((extremes.high / divisor).max())
+            )
         for _, tensors in self._runs("Choosing ranges") if histograms and method != "minmax" else ():
             for name, histogram in histograms.items():
                 values = self._effective(name, tensors)
@@ -101,7 +103,7 @@ class Calibration:
             yield feed, tensors
 
 
-def _input_key(layer: Layer) -> Hashable:
+def _input_key(layer: FloatLayer) -> Hashable:
     """Equal for layers that multiply the same rows."""
     return layer.input, layer.taps, layer.node.signature() if layer.taps else None
 
@@ -119,7 +121,7 @@ def _real_rows(values: Array, feed: Feed) -> Array:
     return rows
 
 
-def _patches(layer: Layer, images: Array, random: np.random.Generator) -> Array:
+def _patches(layer: FloatLayer, images: Array, random: np.random.Generator) -> Array:
     """A random choice of the rows that a convolution multiplies, as [groups, rows, K]."""
     strides, dilations, pads = [layer.node.attributes.get(name, ()) for name in ("strides", "dilations", "pads")]
     slides = slides_of(

@@ -17,7 +17,7 @@ from exact8.numerics import Array
 from exact8.session import InferenceSession
 
 from .data.samples import Feed
-from .layers import Layer
+from .layers import FloatLayer
 from .loading import engine_for
 from .recording import Recording
 from .result import Progress, tracked
@@ -54,14 +54,14 @@ class Search:
     """`graph_with` makes the graph that has the given layers in int8."""
 
     def __init__(
-        self, goal: Goal, graph_with: Callable[[Collection[Layer]], Graph], samples: Recording, progress: Progress
+        self, goal: Goal, graph_with: Callable[[Collection[FloatLayer]], Graph], samples: Recording, progress: Progress
     ) -> None:
         self._goal, self._graph_with, self._samples, self._progress = goal, graph_with, samples, progress
         original = graph_with(())
         self._reference, self._baseline = engine_for(original), self._measure(original)
         self._trials = 0
 
-    def run(self, layers: Sequence[Layer]) -> tuple[frozenset[Layer], Score]:
+    def run(self, layers: Sequence[FloatLayer]) -> tuple[frozenset[FloatLayer], Score]:
         """The layers to keep in int8: all of them, if the goal holds for none.
 
         The noisiest layers go to float until the goal is met, and then each comes back if it can.
@@ -78,7 +78,7 @@ class Search:
         self._progress("Meeting the goal", self._trials, self._trials)
         return kept or everything, score(kept or everything)
 
-    def _noisiest_first(self, layers: Sequence[Layer]) -> list[Layer]:
+    def _noisiest_first(self, layers: Sequence[FloatLayer]) -> list[FloatLayer]:
         """By the effect on the outputs of quantizing a layer alone, or without data by the metric's."""
         feeds = self._samples.spread(_RANKING_SAMPLES)
         expected, quality = [self._reference.run(feed) for feed in feeds], {}
@@ -87,7 +87,7 @@ class Search:
             quality[layer] = _sqnr(graph, zip(feeds, expected, strict=True)) if feeds else self._measure(graph)
         return sorted(layers, key=quality.__getitem__)
 
-    def _score(self, layers: frozenset[Layer]) -> Score:
+    def _score(self, layers: frozenset[FloatLayer]) -> Score:
         goal, graph, is_met, sqnr, drop = self._goal, self._graph_with(layers), True, None, None
         if goal.min_sqnr is not None:
             sqnr = _sqnr(graph, ((feed, self._reference.run(feed)) for feed in self._samples))

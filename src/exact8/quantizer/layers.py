@@ -21,7 +21,7 @@ _MIN_TABLE_SIZE, _MIN_TABLE_WIDTH = 4096, 8
 
 
 @dataclass(eq=False)
-class Layer:
+class FloatLayer:
     """`input @ weights + bias`, on rows or on a convolution's patches; or a lookup in a table."""
 
     node: Node
@@ -80,11 +80,11 @@ class Layer:
 class Network:
     graph: Graph
     """A layer's node only marks its place: `rewriting.build` makes a graph that runs."""
-    layers: dict[Node, Layer]
+    layers: dict[Node, FloatLayer]
     reasons: dict[str, str]
     """By node name, why a layer has to stay in float."""
 
-    def with_scheme(self, *schemes: Scheme) -> list[Layer]:
+    def with_scheme(self, *schemes: Scheme) -> list[FloatLayer]:
         return [layer for layer in self.layers.values() if layer.scheme in schemes]
 
 
@@ -102,7 +102,7 @@ def find_layers(graph: Graph, *, calibrated: bool) -> Network:
             network.reasons[node.name] = reason
             builder.nodes.append(node)
         elif node.op == "Gather":
-            network.layers[node] = Layer(node, "embedding", graph.constants[node.inputs[0]])
+            network.layers[node] = FloatLayer(node, "embedding", graph.constants[node.inputs[0]])
             builder.nodes.append(node)
         else:
             layer = (_convolution if node.op == "Conv" else _dense)(node, graph.constants, builder)
@@ -169,21 +169,21 @@ def _why_float(node: Node, constants: dict[str, Array], calibrated: bool) -> str
     return f"a sum of {depth} products could overflow int32" if depth > _MAX_DEPTH else None
 
 
-def _convolution(node: Node, constants: dict[str, Array], builder: Builder) -> Layer:
+def _convolution(node: Node, constants: dict[str, Array], builder: Builder) -> FloatLayer:
     filters, groups = constants[node.inputs[1]], node.attributes.get("group", 1)
     weights = np.moveaxis(filters, 1, -1).reshape(groups, len(filters) // groups, -1).transpose(0, 2, 1)
     bias = constants[node.inputs[2]] if any(node.inputs[2:]) else None
     builder.nodes.append(replace(node, inputs=node.inputs[:1]))
-    return Layer(builder.nodes[-1], "static", weights, bias, filters.shape[2:])
+    return FloatLayer(builder.nodes[-1], "static", weights, bias, filters.shape[2:])
 
 
-def _dense(node: Node, constants: dict[str, Array], builder: Builder) -> Layer:
+def _dense(node: Node, constants: dict[str, Array], builder: Builder) -> FloatLayer:
     x, weights, attributes = node.inputs[0], constants[node.inputs[1]], node.attributes
     if attributes.get("transA"):
         x = builder.add("Transpose", node.name, x, perm=(1, 0))
     weights = weights.T if attributes.get("transB") else weights
     alpha, beta = np.float32(attributes.get("alpha", 1)), np.float32(attributes.get("beta", 1))
-    layer = Layer(replace(node, inputs=[x]), "per-row", (weights if alpha == 1 else weights * alpha)[None])
+    layer = FloatLayer(replace(node, inputs=[x]), "per-row", (weights if alpha == 1 else weights * alpha)[None])
     builder.nodes.append(layer.node)
     if any(node.inputs[2:]) and beta:
         summand = node.inputs[2]
@@ -197,7 +197,7 @@ def _dense(node: Node, constants: dict[str, Array], builder: Builder) -> Layer:
     return layer
 
 
-def _absorb_follower(layer: Layer, links: Links, constants: dict[str, Array]) -> Node | None:
+def _absorb_follower(layer: FloatLayer, links: Links, constants: dict[str, Array]) -> Node | None:
     """Folds in a bias or a batch normalization that comes next, and returns its node."""
     node = links.only_reader(layer.output, "Add", "BatchNormalization")
     if node is None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from exact8.graph.model import Graph
 
 from .editing import Links
-from .layers import Layer
+from .layers import FloatLayer
 
 _KEEP_VALUES = ("MaxPool", "Identity")
 _STORE_RESULT = (
@@ -21,7 +21,7 @@ _STORE_RESULT = (
 _GATES = ("Sigmoid", "HardSigmoid")
 
 
-def place(graph: Graph, convolutions: Iterable[Layer]) -> dict[str, str]:
+def place(graph: Graph, convolutions: Iterable[FloatLayer]) -> dict[str, str]:
     """The tensors to quantize, each with the tensor whose grid it takes: mostly itself."""
     links, nodes = Links(graph), {layer.node for layer in convolutions}
     inputs = {node.inputs[0] for node in nodes}

@@ -18,7 +18,7 @@ from .calibration import Calibration
 from .editing import nested_graphs
 from .files import replacing
 from .goals import Goal, Metric, Search
-from .layers import Layer, Network, find_layers
+from .layers import FloatLayer, Network, find_layers
 from .loading import engine_for, load, with_per_channel_opset
 from .ranges import Grid, Method
 from .recording import Recording
@@ -73,7 +73,7 @@ def quantize_model(
             samples.record(calibration, report)
         rounded, grids = _round(network, samples, method, report)
 
-        def graph_with(layers: Collection[Layer]) -> Graph:
+        def graph_with(layers: Collection[FloatLayer]) -> Graph:
             return build(network, {layer: rounded[layer] for layer in layers}, grids)
 
         kept, score = frozenset(rounded), None
@@ -97,7 +97,7 @@ def _checked_destination(destination: str | os.PathLike[str]) -> Path:
 
 def _round(
     network: Network, samples: Recording, method: Method, progress: Progress
-) -> tuple[dict[Layer, Rounded], dict[str, Grid]]:
+) -> tuple[dict[FloatLayer, Rounded], dict[str, Grid]]:
     """Rescales the network's layers on the way."""
     moments, grids, steps, rounded = {}, {}, {}, {}
     if len(samples) and network.with_scheme("static", "per-row"):
@@ -116,7 +116,7 @@ def _round(
     return rounded, grids
 
 
-def _describe(source: Graph, network: Network, kept: Collection[Layer]) -> Iterator[LayerResult]:
+def _describe(source: Graph, network: Network, kept: Collection[FloatLayer]) -> Iterator[LayerResult]:
     layers = {layer.node.name: layer for layer in network.layers.values()}
     for node in (node for graph in nested_graphs(source) for node in graph.nodes):
         if node.name in network.reasons:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .statistics import Histogram
+from .statistics import NonzeroHistogram
 
 Method: TypeAlias = Literal["mse", "minmax", "percentile"]
 
@@ -29,7 +29,7 @@ class Grid(NamedTuple):
         return cls(scale, round(-low / scale))
 
 
-def choose_grid(histogram: Histogram, method: Method) -> Grid:
+def choose_grid(histogram: NonzeroHistogram, method: Method) -> Grid:
     if method == "minmax" or not histogram.counts.any():
         return Grid.covering(histogram.low, histogram.high)
     if method == "percentile":
@@ -39,7 +39,7 @@ def choose_grid(histogram: Histogram, method: Method) -> Grid:
     return _least_squared_error(histogram)
 
 
-def _least_squared_error(histogram: Histogram) -> Grid:
+def _least_squared_error(histogram: NonzeroHistogram) -> Grid:
     """Weighs what is clipped at each end against the rounding noise of everything."""
     centres, shares = histogram.centres, histogram.counts / histogram.counts.sum()
     lows, highs = histogram.low * _SHRINKAGES, histogram.high * _SHRINKAGES

@@ -12,7 +12,7 @@ from exact8.graph.model import Graph
 from exact8.numerics import INT32_MAX, Array
 
 from .editing import Builder
-from .layers import Layer, Network
+from .layers import FloatLayer, Network
 from .placement import place
 from .ranges import Grid
 from .rounding import Rounded
@@ -21,14 +21,14 @@ _AXES_AS_INPUT_OPSET = 18
 
 
 def build(
-    network: Network, rounded: Mapping[Layer, Rounded] | None = None, grids: Mapping[str, Grid] | None = None
+    network: Network, rounded: Mapping[FloatLayer, Rounded] | None = None, grids: Mapping[str, Grid] | None = None
 ) -> Graph:
     """The layers that `rounded` lacks are in float."""
     return _Rewriter(network, rounded or {}, grids or {}).graph()
 
 
 class _Rewriter:
-    def __init__(self, network: Network, rounded: Mapping[Layer, Rounded], grids: Mapping[str, Grid]) -> None:
+    def __init__(self, network: Network, rounded: Mapping[FloatLayer, Rounded], grids: Mapping[str, Grid]) -> None:
         self._network, self._rounded, self._grids = network, rounded, grids
         self._builder = Builder(network.graph)
         self._placed = place(network.graph, [layer for layer in rounded if layer.scheme == "static"])
@@ -54,7 +54,7 @@ class _Rewriter:
                 self._store(name)
         return self._builder.graph()
 
-    def _constant(self, layer: Layer, role: str, value: Array) -> str:
+    def _constant(self, layer: FloatLayer, role: str, value: Array) -> str:
         return self._builder.constant(f"{layer.node.name}/{role}", value)
 
     def _store(self, name: str) -> None:
@@ -66,7 +66,7 @@ class _Rewriter:
             codes = builder.add("QuantizeLinear", name, name, scale, zero_point)
             self._dequantized[name] = builder.add("DequantizeLinear", name, codes, scale, zero_point)
 
-    def _float(self, layer: Layer, x: str) -> None:
+    def _float(self, layer: FloatLayer, x: str) -> None:
         name, bias = layer.node.name, [] if layer.bias is None else [self._constant(layer, "bias", layer.bias)]
         weights = self._constant(layer, "weights", layer.as_filters(layer.weights) if layer.taps else layer.weights[0])
         if layer.taps:
@@ -76,7 +76,7 @@ class _Rewriter:
             if bias:
                 self._builder.add("Add", name, product, *bias, output=layer.output)
 
-    def _static(self, layer: Layer, x: str, rounded: Rounded) -> None:
+    def _static(self, layer: FloatLayer, x: str, rounded: Rounded) -> None:
         def dequantized(role: str, codes: Array, scales: Array) -> str:
             parts = {role: codes, f"{role}_scale": scales, f"{role}_zero_point": np.zeros(len(scales), codes.dtype)}
             # In its exact mode, ONNX Runtime cannot load convolutions that share codes or a zero point.
@@ -90,7 +90,7 @@ class _Rewriter:
             inputs.append(dequantized("bias", steps.astype(np.int32), scales))
         self._builder.nodes.append(replace(layer.node, inputs=inputs))
 
-    def _per_row(self, layer: Layer, x: str, rounded: Rounded) -> None:
+    def _per_row(self, layer: FloatLayer, x: str, rounded: Rounded) -> None:
         add, name = self._builder.add, layer.node.name
         if x not in self._row_codes:
             self._row_codes[x] = self._quantize_rows(x)
@@ -123,7 +123,7 @@ class _Rewriter:
         steps = add("Round", x, add("Div", x, x, scales))
         return add("Cast", x, add("Add", x, steps, number("row_offset", 128)), to=TensorProto.UINT8), scales
 
-    def _embedding(self, layer: Layer, indices: str, rounded: Rounded) -> None:
+    def _embedding(self, layer: FloatLayer, indices: str, rounded: Rounded) -> None:
         add, name = self._builder.add, layer.node.name
         codes = add("Gather", name, self._constant(layer, "codes", rounded.codes), indices, name=name)
         scales = add("Gather", name, self._constant(layer, "scales", rounded.scales), indices)

@@ -15,7 +15,7 @@ import numpy as np
 
 from exact8.numerics import Array
 
-from .layers import Layer
+from .layers import FloatLayer
 from .statistics import Moments
 
 _MAX_CODE, _MAX_PAIR = 127, 128
@@ -52,7 +52,7 @@ def round_table(table: Array) -> Rounded:
     return Rounded(np.rint(table / scales).astype(np.int8), scales)
 
 
-def round_layer(layer: Layer, moments: Moments | None, input_step: float | None) -> Rounded:
+def round_layer(layer: FloatLayer, moments: Moments | None, input_step: float | None) -> Rounded:
     """`input_step` is the real value of one input code, or for a per-row layer a typical one."""
     weights = np.ascontiguousarray(layer.weights)
     groups, depth, columns = weights.shape
@@ -84,7 +84,7 @@ def _fitting_scales(weights: Array) -> Array:
     return np.asarray(np.maximum(scales, np.float32(_LEAST_SCALE)))
 
 
-def _error_model(layer: Layer, moments: Moments | None) -> tuple[Array | None, Array, Array | None]:
+def _error_model(layer: FloatLayer, moments: Moments | None) -> tuple[Array | None, Array, Array | None]:
     """How much of each earlier error a weight takes over [groups, K, K], and what its own costs [groups, K].
 
     The costs count in the inputs' mean square [groups, 1], which comes third if it is known.

@@ -77,7 +77,7 @@ class Moments:
         return np.asarray(self._products / np.float32(max(self._count, 1)))
 
 
-class Histogram:
+class NonzeroHistogram:
     """Of the values that are not zero, since zero always has an exact code."""
 
     def __init__(self, low: float, high: float) -> None:

@@ -22,9 +22,9 @@ from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
 
 from ..result import Progress, ignore_progress
-from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, Histogram, LayerError, ModelFacts, OutputError
+from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, LayerError, ModelFacts, OutputError, TensorHistogram
 from .gains import channel_gains
-from .pairing import Layer, Pairing, ports
+from .pairing import PairedLayer, Pairing, ports
 from .saturation import saturating_weights
 from .tallies import Noise, OutputTally, Spread
 
@@ -180,8 +180,8 @@ def _layer_errors(
 
 
 def _histograms(
-    pairing: Pairing, layers: Sequence[Layer], gains: Mapping[str, Array], threads: int, each_feed: _Pass
-) -> dict[str, list[Histogram]]:
+    pairing: Pairing, layers: Sequence[PairedLayer], gains: Mapping[str, Array], threads: int, each_feed: _Pass
+) -> dict[str, list[TensorHistogram]]:
     if not layers:
         return {}
     tensors = {layer.node.name: _roles(pairing, layer) for layer in layers}
@@ -194,7 +194,7 @@ def _histograms(
     ranges = {name: pairing.int8_range(name) for name in spreads if name not in gains}
     return {
         layer: [
-            Histogram(role, spreads[name].low, spreads[name].high, counts, ranges.get(name))
+            TensorHistogram(role, spreads[name].low, spreads[name].high, counts, ranges.get(name))
             for role, name in roles.items()
             if (counts := spreads[name].counts())
         ]
@@ -202,6 +202,6 @@ def _histograms(
     }
 
 
-def _roles(pairing: Pairing, layer: Layer) -> dict[str, str]:
+def _roles(pairing: Pairing, layer: PairedLayer) -> dict[str, str]:
     weights, data = sorted(layer.node.inputs[:2], key=lambda name: name in pairing.float.varying)
     return ({} if layer.is_table else {"input": data}) | {"weights": weights, "output": layer.chain[-1]}

@@ -30,7 +30,7 @@ class OutputError:
 
 
 @dataclass(frozen=True)
-class Histogram:
+class TensorHistogram:
     role: str
     low: float
     high: float
@@ -49,7 +49,7 @@ class LayerError:
     own_sqnr: float | None
     """Of the layer alone, given the float model's inputs to it."""
     accumulated_sqnr: float | None
-    histograms: list[Histogram] = field(default_factory=list)
+    histograms: list[TensorHistogram] = field(default_factory=list)
     """Of the float model's values, for the worst layers only."""
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from exact8.graph.model import Node
 from exact8.numerics import Array
 
-from .pairing import Layer, Pairing
+from .pairing import PairedLayer, Pairing
 from .wiring import Wiring
 
 _PASS_ON = frozenset(
@@ -39,7 +39,7 @@ def channel_gains(pairing: Pairing) -> dict[str, Array]:
     return gains
 
 
-def _fitted(pairing: Pairing, layer: Layer, input_gain: Array | None) -> Array | None:
+def _fitted(pairing: Pairing, layer: PairedLayer, input_gain: Array | None) -> Array | None:
     """By least squares, from the weights of each output channel."""
     node, before = layer.node, _float_weights(pairing.float, layer)
     after = _rounded_weights(pairing.int8, pairing.nodes_of(layer))
@@ -56,7 +56,7 @@ def _fitted(pairing: Pairing, layer: Layer, input_gain: Array | None) -> Array |
     return None if np.abs(gain - 1).max() < _ROUNDING else gain.reshape(-1, *(1,) * (before.ndim - 2))
 
 
-def _biases(pairing: Pairing, layer: Layer) -> tuple[Array, Array] | None:
+def _biases(pairing: Pairing, layer: PairedLayer) -> tuple[Array, Array] | None:
     """A convolution's, before and after."""
     twin = next((node for node in pairing.nodes_of(layer) if node.op == "Conv"), None)
     if twin is None or min(len(twin.inputs), len(layer.node.inputs)) < 3:
@@ -68,7 +68,7 @@ def _biases(pairing: Pairing, layer: Layer) -> tuple[Array, Array] | None:
     return None if before is None or after is None else (before, after)
 
 
-def _float_weights(model: Wiring, layer: Layer) -> Array | None:
+def _float_weights(model: Wiring, layer: PairedLayer) -> Array | None:
     """With the output channels first, and a batch normalisation folded in."""
     node, weights = layer.node, _constant(model, layer.node.inputs[1])
     if weights is None or weights.ndim < 2:

@@ -28,7 +28,7 @@ class _Codes:
 
 
 @dataclass(frozen=True)
-class Layer:
+class PairedLayer:
     """A node with weights, with the bias, normalisation and activation that quantizers fold into it."""
 
     node: Node
@@ -83,7 +83,7 @@ class Pairing:
         constants = {name: value for name, value in self.int8.graph.constants.items() if name not in inputs}
         return Graph(nodes, constants, ports(list(inputs)), ports(outputs))
 
-    def nodes_of(self, layer: Layer) -> list[Node]:
+    def nodes_of(self, layer: PairedLayer) -> list[Node]:
         return self._slice(layer.chain)[0]
 
     def int8_range(self, name: str) -> tuple[float, float] | None:
@@ -141,7 +141,7 @@ class Pairing:
     def _varies(self, name: str) -> bool:
         return name in self.float.varying
 
-    def _layer(self, node: Node) -> Layer:
+    def _layer(self, node: Node) -> PairedLayer:
         chain = [node.outputs[0]]
         while (reader := self.float.only_reader(chain[-1])) and (
             reader.op in _FOLDED or (reader.op == "Add" and not all(map(self._varies, reader.inputs)))
@@ -149,7 +149,7 @@ class Pairing:
             chain.append(reader.outputs[0])
         while chain and chain[-1] not in self._codes and chain[-1] not in self._plain:
             chain.pop()
-        return Layer(node, tuple(chain), self._scheme(node, tuple(chain)) if chain else UNMATCHED)
+        return PairedLayer(node, tuple(chain), self._scheme(node, tuple(chain)) if chain else UNMATCHED)
 
     def _scheme(self, layer: Node, chain: tuple[str, ...]) -> str:
         nodes, cuts = self._slice(chain)

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from ..analysis.findings import Histogram, LayerError
+from ..analysis.findings import LayerError, TensorHistogram
 from .markup import Markup, percent, tag
 from .summary import decibels, span
 
@@ -51,7 +51,7 @@ def error_chart(layers: Sequence[LayerError], ranks: Mapping[str, int]) -> Marku
     return tag("svg", *parts, height=_HEIGHT, class_="errors", role="img", aria_label="SQNR by layer")
 
 
-def histogram_chart(histogram: Histogram) -> Markup:
+def histogram_chart(histogram: TensorHistogram) -> Markup:
     """Counts are on a log scale, where outliers show. A band marks what the int8 codes cover."""
     edges = (histogram.low, histogram.high, *(histogram.int8_range or ()))
     low, high = min(edges), max(edges)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..analysis.findings import Comparison, Histogram, LayerError
+from ..analysis.findings import Comparison, LayerError, TensorHistogram
 
 _KINDS = {"int8": "int8 kernels", "float": "float kernels", "integer": "other integer kernels", "numpy": "NumPy"}
 
@@ -72,7 +72,7 @@ def saturation_table(comparison: Comparison) -> Table:
     return Table(["Node", "Pairs", "Share"], rows, ["Pairs", "Share"])
 
 
-def span(histogram: Histogram) -> str:
+def span(histogram: TensorHistogram) -> str:
     return f"{histogram.low:.3g} to {histogram.high:.3g}"
 
 
