@@ -29,8 +29,7 @@ from .layers.symmetric import HybridFullyConnected, QuantizeSymmetric
 from .numerics import Quantization
 
 if TYPE_CHECKING:
-    from .graph.model import ModelError
-    from .onnx.options import (
+    from .frontend.options import (
         ExecutionMode,
         GraphOptimizationLevel,
         RunOptions,
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
         get_available_providers,
         get_device,
     )
+    from .graph.model import ModelError
     from .quantizer.quantize import quantize_model
     from .session import InferenceSession
 
@@ -82,12 +82,12 @@ __all__ = [
 _IMPORTED_ON_USE = {
     "InferenceSession": ".session",
     "ModelError": ".graph.model",
-    "ExecutionMode": ".onnx.options",
-    "GraphOptimizationLevel": ".onnx.options",
-    "RunOptions": ".onnx.options",
-    "SessionOptions": ".onnx.options",
-    "get_available_providers": ".onnx.options",
-    "get_device": ".onnx.options",
+    "ExecutionMode": ".frontend.options",
+    "GraphOptimizationLevel": ".frontend.options",
+    "RunOptions": ".frontend.options",
+    "SessionOptions": ".frontend.options",
+    "get_available_providers": ".frontend.options",
+    "get_device": ".frontend.options",
     "quantize_model": ".quantizer.quantize",
 }
 

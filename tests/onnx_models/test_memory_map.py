@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from support import assert_same, random_codes
 
 from exact8 import InferenceSession, ModelError, SessionOptions
-from exact8.onnx.options import DATA_FOLDER_KEY
+from exact8.frontend.options import DATA_FOLDER_KEY
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHTS = random_codes(RANDOM, (64, 256), np.uint8), random_codes(RANDOM, (256, 64), np.int8)

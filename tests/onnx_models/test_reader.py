@@ -14,11 +14,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from exact8 import ModelError
+from exact8.frontend.source import open_source
 from exact8.graph.model import Port, names_read
 from exact8.graph.operators.dtypes import DTYPES
 from exact8.onnx.opsets import NEWEST_OPSET
 from exact8.onnx.reader import read_graph, read_model
-from exact8.onnx.source import open_source
 
 WEIGHTS = np.arange(600, dtype=np.float32).reshape(2, 300)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2400\n"

@@ -13,8 +13,8 @@ import pytest
 from onnx import numpy_helper
 
 import exact8
-import exact8.session
 from exact8 import InferenceSession, ModelError
+from exact8.frontend import loaded
 
 X = np.arange(-4, 4, dtype=np.float32).reshape(2, 4)
 FEED = {"x": X, "rows": np.int64([1, 0, -1]), "gain": np.array(2, np.float32)}
@@ -52,12 +52,12 @@ def engines(monkeypatch):
     """The thread count of each engine that is built, and a weak reference to it."""
     built = []
 
-    class Recorded(exact8.session.Engine):
+    class Recorded(loaded.Engine):
         def __init__(self, graph, threads, after_packing):
             super().__init__(graph, threads, after_packing)
             built.append((threads, weakref.ref(self)))
 
-    monkeypatch.setattr(exact8.session, "Engine", Recorded)
+    monkeypatch.setattr(loaded, "Engine", Recorded)
     return built
 
 
@@ -167,6 +167,15 @@ def test_run_options(ours, theirs, library):
         ours.run(None, FEED, options)
 
 
+def test_the_engine_is_asked_only_for_the_named_outputs(ours, monkeypatch):
+    asked, run = [], loaded.Engine.run
+    monkeypatch.setattr(loaded.Engine, "run", lambda *call: (asked.append(call[2]), run(*call))[1])
+    for names in (None, [], iter(["picked"]), ["picked", "y", "picked"]):
+        outputs = ours.run(names, FEED)
+    assert asked == [None, None, (1,), (1, 0, 1)]
+    assert not np.shares_memory(outputs[0], outputs[2])
+
+
 def test_initializers_of_old_files_are_not_overridable():
     model = make_model(ir_version=3)
     model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [4, 3]))
@@ -175,7 +184,7 @@ def test_initializers_of_old_files_are_not_overridable():
 
 
 def test_engines_for_overrides_are_reused_and_bounded(engines):
-    count = exact8.session.MAX_OVERRIDE_ENGINES + 3
+    count = loaded.MAX_OVERRIDE_ENGINES + 3
     ports = ", ".join(f"float[1] k{index} = {{1}}" for index in range(count))
     sums = " ".join(f"s{index + 1} = Add(s{index}, k{index})" for index in range(count))
     text = f'<ir_version: 9, opset_import: ["": 17]> main (float[1] s0, {ports}) => (float[1] s{count}) {{ {sums} }}'
@@ -185,7 +194,7 @@ def test_engines_for_overrides_are_reused_and_bounded(engines):
             assert session.run(None, {"s0": [0], f"k{index}": [value]})[0].tolist() == [count - 1 + value]
     gc.collect()
     assert len(engines) == 1 + count
-    assert sum(engine() is not None for _, engine in engines) == 1 + exact8.session.MAX_OVERRIDE_ENGINES
+    assert sum(engine() is not None for _, engine in engines) == 1 + loaded.MAX_OVERRIDE_ENGINES
 
 
 @pytest.mark.parametrize("library", [exact8, onnxruntime])

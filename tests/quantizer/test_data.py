@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from exact8.graph.ports import NodeArg
 from exact8.quantizer.data import Preparation, open_samples
-from exact8.session import NodeArg
 
 ROWS = np.arange(30, dtype=np.float32).reshape(5, 6)
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10

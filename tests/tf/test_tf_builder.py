@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 from exact8 import ModelError, tf
-from exact8.session import NodeArg
+from exact8.graph.ports import NodeArg
 
 RNG = np.random.default_rng(0)
 WEIGHTS, BIAS = RNG.integers(-128, 128, (3, 4), np.int8), np.float32([0.5, -1, 2, 0])
@@ -78,8 +78,12 @@ def test_control_inputs_run_first_even_if_nothing_reads_them():
     assert [port.name for port in (*session.get_inputs(), *session.get_outputs())] == ["x", "high", "fc:0"]
     order = [step.nodes for step in session.explain({"x": a, "high": 1.0}) if step.kernel.startswith("matmul")]
     assert order == [("guard",), ("fc",)]
-    with pytest.raises(ModelError, match=r"'guard'.*min_a and max_a"):
-        session.run(None, {"x": a, "high": -1.0})
+    for names, count in ((None, 1), ([op.out], 1), ([op.out, op.out], 2)):
+        assert len(session.run(names, {"x": a, "high": 1.0})) == count
+        with pytest.raises(ModelError, match=r"'guard'.*min_a and max_a"):
+            session.run(names, {"x": a, "high": -1.0})
+    with pytest.raises(ModelError, match="unknown output 'guard:0'"):
+        session.run([guard.out], {"x": a, "high": 1.0})
 
 
 @pytest.mark.parametrize(
@@ -153,7 +157,7 @@ def test_fed_ranges_share_one_plan_and_bad_ones_name_the_node():
         else:
             with pytest.raises(ModelError, match=r"'fc'.*min_a and max_a"):
                 session.run(None, {low: ends[0], high: ends[1]})
-    assert session._engine._plan.cache_info().misses == 1
+    assert session._loaded.engine._plan.cache_info().misses == 1
 
 
 def test_a_fused_convolution_is_one_step():

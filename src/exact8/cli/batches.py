@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from exact8.graph.model import quoted
+from exact8.graph.ports import NodeArg
 from exact8.numerics import Array
 from exact8.quantizer.data import Preparation, names_arrays, open_samples
 from exact8.quantizer.data.samples import fixed_size
 from exact8.quantizer.result import tracked
-from exact8.session import InferenceSession, NodeArg
+from exact8.session import InferenceSession
 
 from .inputs import load_inputs
 from .output import printable

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from exact8.frontend.source import open_source
 from exact8.isa import current_isa
 from exact8.numerics import Array
-from exact8.onnx.source import open_source
 from exact8.runtime import resolve_threads
 
 from .info import cpu_name

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from exact8.frontend.source import open_source
 from exact8.graph.model import ModelError, quoted
 from exact8.onnx import wire
 from exact8.onnx.schema import TensorProto, text
-from exact8.onnx.source import open_source
 
 _HUB_SCHEME = "hf://"
 _HUB_ADDRESS = re.compile(r"hf://(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>[\w.-]+))?/(?P<file>.+)")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from exact8.frontend.options import CPU_PROVIDER
 from exact8.numerics import Array
-from exact8.onnx.options import CPU_PROVIDER
 
 _ONLY_FATAL = 4
 

@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from exact8.frontend.feeds import listed
 from exact8.graph.model import quoted
+from exact8.graph.ports import NodeArg
 from exact8.numerics import Array, DType, Shape
-from exact8.onnx.feeds import listed
 from exact8.plan.memory import check_size
 from exact8.quantizer.data import Preparation
 from exact8.quantizer.data.arrays import spellings_of
 from exact8.quantizer.data.samples import dtype_of
-from exact8.session import InferenceSession, NodeArg
+from exact8.session import InferenceSession
 
 from .inputs import load_inputs
 

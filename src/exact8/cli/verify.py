@@ -12,10 +12,10 @@ from typing import Annotated
 import typer
 
 from exact8 import __version__
+from exact8.frontend.source import open_source
 from exact8.graph.same_bits import nodes_that_may_vary
 from exact8.isa import available_isas, choose_isa
 from exact8.numerics import Array
-from exact8.onnx.source import open_source
 from exact8.quantizer.data import Preparation
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession, read_source

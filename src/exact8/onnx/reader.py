@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from exact8.frontend.parsed import ModelMetadata, ParsedModel
+from exact8.frontend.source import ModelLike, Source, open_source
 from exact8.graph.model import Graph, ModelError, Node, Port, quoted
 from exact8.graph.order import sorted_nodes
 from exact8.numerics import Array
@@ -16,7 +18,6 @@ from exact8.numerics import Array
 from . import wire
 from .opsets import OLDEST_OPSET, domain_name, read_opsets, supported_opset
 from .schema import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, text
-from .source import ModelLike, Source, open_source
 from .tensors import TensorReader, frozen
 from .types import USE_8_BITS, element_type, read_port
 
@@ -37,30 +38,11 @@ _CONSTANT_TYPES = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Model:
-    graph: Graph
-    overridable: list[Port]
-    """The constants that a caller may feed instead."""
-    metadata: ModelMetadata
-
-
 def read_graph(model: ModelLike) -> Graph:
     return read_model(open_source(model)).graph
 
 
-def read_model(source: Source) -> Model:
+def read_model(source: Source) -> ParsedModel:
     """Large constants are views of the source's bytes. None refers to protobuf's memory."""
     if source.is_graphdef:
         raise ModelError(f"{source.label} is a TensorFlow GraphDef, not an ONNX model")
@@ -74,7 +56,7 @@ def read_model(source: Source) -> Model:
         for port in graph.inputs:
             if port.dtype is None:
                 raise ModelError(f"input {quoted(port.name)} has no type")
-        return Model(graph, _overridable(proto, graph), _metadata(proto))
+        return ParsedModel(graph, _overridable(proto, graph), _metadata(proto))
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from None
 

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
+from exact8.frontend.source import Source
 from exact8.graph.model import ModelError, quoted
 from exact8.numerics import Array, DType
 
 from .schema import SparseTensorProto, TensorProto, text
-from .source import Source
 from .types import check_shape, element_type
 
 MAX_SPARSE_BYTES = 2**31

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from exact8.frontend.source import Contents
 from exact8.graph.model import ModelError
 
 from .schema import GraphProto, ModelProto, TensorProto
-from .source import Contents
 
 MIN_VIEW_BYTES = 1024
 """A smaller initializer is left to protobuf."""

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from onnx import version_converter
 
+from exact8.frontend.parsed import ParsedModel
+from exact8.frontend.source import ModelLike, open_source
 from exact8.graph.model import Graph, ModelError, quoted
 from exact8.graph.running.engine import Engine
-from exact8.onnx.reader import Model, read_graph, read_model
-from exact8.onnx.source import ModelLike, open_source
+from exact8.onnx.reader import read_graph, read_model
 from exact8.runtime import resolve_threads
 
 from .editing import nested_graphs, opsets_of, standard_opset
@@ -29,7 +30,7 @@ _QUANTIZED_MARKS = (
 )
 
 
-def load(model: ModelLike, destination: Path) -> Model:
+def load(model: ModelLike, destination: Path) -> ParsedModel:
     """Also checks that writing `destination` would harm none of the model's files."""
     source = open_source(model)
     loaded = read_model(source)

@@ -10,8 +10,8 @@ from typing import Any, get_args
 
 import numpy as np
 
+from exact8.frontend.source import ModelLike
 from exact8.graph.model import Graph, ModelError, quoted
-from exact8.onnx.source import ModelLike
 
 from .balancing import equalise, smooth
 from .calibration import Calibration

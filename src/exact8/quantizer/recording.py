@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from exact8.frontend.feeds import checked_feeds, feedable
 from exact8.graph.model import Graph, ModelError, quoted
 from exact8.numerics import Array
-from exact8.onnx.feeds import checked_feeds, feedable
 
 from .data.samples import Feed
 from .result import Progress

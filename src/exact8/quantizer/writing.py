@@ -8,9 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from exact8.frontend.parsed import ModelMetadata
+from exact8.frontend.source import MAX_MODEL_BYTES
 from exact8.graph.model import Graph, ModelError, Node, Port
-from exact8.onnx.reader import FIRST_IR_WITH_DEFAULTS, NO_VERSION, ModelMetadata
-from exact8.onnx.source import MAX_MODEL_BYTES
+from exact8.onnx.reader import FIRST_IR_WITH_DEFAULTS, NO_VERSION
 
 from .editing import nested_graphs, opsets_of, standard_opset
 

@@ -12,13 +12,14 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from exact8.frontend.feeds import checked_feeds, feedable, listed
+from exact8.frontend.parsed import ParsedModel
+from exact8.frontend.source import open_source
 from exact8.graph.model import Graph, quoted
 from exact8.graph.running.engine import Engine
 from exact8.isa import current_isa
 from exact8.numerics import Array
-from exact8.onnx.feeds import checked_feeds, feedable, listed
-from exact8.onnx.reader import Model, read_model
-from exact8.onnx.source import open_source
+from exact8.onnx.reader import read_model
 from exact8.runtime import resolve_threads
 
 from ..result import Progress, ignore_progress
@@ -98,7 +99,7 @@ def compare_models(
     return replace(comparison, layers=layers)
 
 
-def _read(path: Path) -> tuple[Model, int]:
+def _read(path: Path) -> tuple[ParsedModel, int]:
     source = open_source(path)
     return read_model(source), source.nbytes
 

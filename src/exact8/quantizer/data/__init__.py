@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from exact8.session import NodeArg
+from exact8.graph.ports import NodeArg
 
 from .arrays import array_samples
 from .images import IMAGE_SUFFIXES, image_samples

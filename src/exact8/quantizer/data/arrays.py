@@ -12,10 +12,10 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from exact8.frontend.feeds import fits, listed
 from exact8.graph.model import quoted
+from exact8.graph.ports import NodeArg
 from exact8.numerics import Array
-from exact8.onnx.feeds import fits, listed
-from exact8.session import NodeArg
 
 from .samples import Batches, Feed, Samples, dtype_of, fixed_size
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from exact8.frontend.feeds import listed
 from exact8.graph.model import quoted
+from exact8.graph.ports import NodeArg
 from exact8.numerics import Array
-from exact8.onnx.feeds import listed
-from exact8.session import NodeArg
 
 from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size, optional_module
 

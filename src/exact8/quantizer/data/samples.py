@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from exact8.graph.operators.dtypes import DTYPES
-from exact8.graph.ports import type_name
+from exact8.graph.ports import NodeArg, type_name
 from exact8.numerics import Array, DType
-from exact8.session import NodeArg
 
 Feed: TypeAlias = dict[str, Array]
 Batches: TypeAlias = Sequence[Sequence[int]]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from exact8.graph.model import quoted
-from exact8.session import NodeArg
+from exact8.graph.ports import NodeArg
 
 from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size, optional_module
 

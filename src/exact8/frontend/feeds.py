@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.numerics import Array
+
+Conversion: TypeAlias = Callable[[Any, Port], Array]
+"""From what a caller feeds to an aligned C-contiguous array that suits the port."""
 
 _MAX_LISTED = 20
 
@@ -24,22 +27,7 @@ def feedable(ports: Iterable[Port]) -> dict[str, Port]:
     return {port.name: replace(port, shape=port.shape or None) for port in ports}
 
 
-def checked_feeds(feed: Mapping[str, Any], graph: Graph, ports: Mapping[str, Port]) -> dict[str, Array]:
-    """Aligned C-contiguous arrays of the declared types. `ports` has the inputs and the overridable constants."""
-    if not isinstance(feed, Mapping):
-        raise TypeError(f"input_feed must map input names to arrays, not be a {type(feed).__name__}")
-    missing = [port.name for port in graph.inputs if port.name not in feed]
-    unknown = [name for name in feed if name not in ports]
-    if missing or unknown:
-        faults = [
-            f"{fault} {listed(names)}" for fault, names in (("lacks", missing), ("has unknown", unknown)) if names
-        ]
-        inputs = listed(port.name for port in graph.inputs)
-        raise ModelError(f"input_feed {' and '.join(faults)}; the model's inputs are {inputs}")
-    return {name: _checked(value, ports[name]) for name, value in feed.items()}
-
-
-def _checked(value: object, port: Port) -> Array:
+def checked_array(value: object, port: Port) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
     elif isinstance(value, list):
@@ -60,6 +48,23 @@ def _checked(value: object, port: Port) -> Array:
         return np.array(array, port.dtype, order="C")
     except MemoryError:
         raise _fault(port, f"of shape {list(array.shape)} is too large for memory") from None
+
+
+def checked_feeds(
+    feed: Mapping[str, Any], graph: Graph, ports: Mapping[str, Port], convert: Conversion = checked_array
+) -> dict[str, Array]:
+    """`ports` has the inputs and the overridable constants."""
+    if not isinstance(feed, Mapping):
+        raise TypeError(f"input_feed must map input names to arrays, not be a {type(feed).__name__}")
+    missing = [port.name for port in graph.inputs if port.name not in feed]
+    unknown = [name for name in feed if name not in ports]
+    if missing or unknown:
+        faults = [
+            f"{fault} {listed(names)}" for fault, names in (("lacks", missing), ("has unknown", unknown)) if names
+        ]
+        inputs = listed(port.name for port in graph.inputs)
+        raise ModelError(f"input_feed {' and '.join(faults)}; the model's inputs are {inputs}")
+    return {name: convert(value, ports[name]) for name, value in feed.items()}
 
 
 def fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:

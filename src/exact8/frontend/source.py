@@ -9,13 +9,18 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from exact8.graph.model import ModelError, quoted
 
-from .schema import ModelProto
 
-ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+class ModelMessage(Protocol):
+    """An `onnx.ModelProto`, whose class is slow to import."""
+
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelMessage
 
 Contents: TypeAlias = bytes | mmap.mmap
 
@@ -166,13 +171,13 @@ def _has(data: Contents, signature: bytes, offset: int = 0) -> bool:
     return data[offset : offset + len(signature)] == signature
 
 
-def _serialized(model: object) -> bytes:
+def _serialized(model: bytes | bytearray | memoryview | ModelMessage) -> bytes:
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     # Not isinstance: the pure-Python protobuf makes a new class each time that a schema is loaded.
     if getattr(getattr(model, "DESCRIPTOR", None), "full_name", None) != "onnx.ModelProto":
         raise TypeError(f"the model must be a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
     try:
-        return bytes(model.SerializeToString())  # type: ignore[attr-defined]
+        return bytes(model.SerializeToString())
     except Exception as error:  # Each protobuf back end has its own type for this.
         raise ModelError(f"the model cannot be serialized; {_TOO_LARGE}") from error

@@ -1,0 +1,1 @@
+"""What every format's reader and session share: files, options, feeds and running."""
