@@ -6,6 +6,7 @@ tests/test_releases.py holds today's code to every such folder. A folder is neve
 """
 
 import contextlib
+import copy
 import dataclasses
 import enum
 import inspect
@@ -147,7 +148,7 @@ def behaviour(thing):
     if kind == "Session":
         return [thing.run(None, {"x": codes(5, 4)}), thing.get_inputs(), thing.get_outputs()]
     if kind == "Scope":
-        return thing.constant(1.0).name
+        return copy.deepcopy(thing).constant(1.0).name
     if kind == "SessionOptions":
         return [thing, thing.get_session_config_entry("session.intra_op.allow_spinning")]
     if kind in OPERANDS:

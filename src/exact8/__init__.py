@@ -4,9 +4,11 @@ The names here and in `exact8.tf` are the public interface. Every other module i
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from . import tf
+from . import moved, pickling, tf
+from .graph.model import ModelError
 from .isa import available_isas
 from .layers.arithmetic import Add, Multiply
 from .layers.checks import TensorInfo
@@ -29,6 +31,7 @@ from .layers.symmetric import HybridFullyConnected, QuantizeSymmetric
 from .numerics import Quantization
 
 if TYPE_CHECKING:
+    from .frontend.loaded import NodeArg, StepReport
     from .frontend.options import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -37,8 +40,9 @@ if TYPE_CHECKING:
         get_available_providers,
         get_device,
     )
-    from .graph.model import ModelError
+    from .frontend.parsed import ModelMetadata
     from .quantizer.quantize import quantize_model
+    from .quantizer.result import LayerResult, QuantizationResult
     from .session import InferenceSession
 
 __version__ = "0.1.0"
@@ -52,15 +56,20 @@ __all__ = [
     "HybridFullyConnected",
     "InferenceSession",
     "Layer",
+    "LayerResult",
     "MatMul",
     "ModelError",
+    "ModelMetadata",
     "Multiply",
+    "NodeArg",
     "Quantization",
+    "QuantizationResult",
     "Quantize",
     "QuantizeSymmetric",
     "Requantize",
     "RunOptions",
     "SessionOptions",
+    "StepReport",
     "TensorInfo",
     "Verdict",
     "add",
@@ -81,7 +90,9 @@ __all__ = [
 
 _IMPORTED_ON_USE = {
     "InferenceSession": ".session",
-    "ModelError": ".graph.model",
+    "NodeArg": ".frontend.loaded",
+    "StepReport": ".frontend.loaded",
+    "ModelMetadata": ".frontend.parsed",
     "ExecutionMode": ".frontend.options",
     "GraphOptimizationLevel": ".frontend.options",
     "RunOptions": ".frontend.options",
@@ -89,7 +100,14 @@ _IMPORTED_ON_USE = {
     "get_available_providers": ".frontend.options",
     "get_device": ".frontend.options",
     "quantize_model": ".quantizer.quantize",
+    "LayerResult": ".quantizer.result",
+    "QuantizationResult": ".quantizer.result",
 }
+"""Each is marked `public` by its module, as an instance can be pickled without its name ever being looked up here."""
+
+for _name in {*__all__} - {*_IMPORTED_ON_USE, "tf"}:
+    pickling.public(globals()[_name])
+sys.meta_path.append(moved.Redirect())
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from exact8.frontend.feeds import feedable
 from exact8.frontend.loaded import LoadedModel, NodeArg, StepReport
@@ -23,9 +23,13 @@ from exact8.graph.model import ModelError
 from exact8.graph.ports import described
 from exact8.numerics import Array
 from exact8.onnx.reader import read_model
+from exact8.pickling import State, Unversioned, opened, public, versioned
 from exact8.runtime import resolve_threads
 
+_OWN_ATTRIBUTES = ("_options", "_threads", "_source", "_ends", "_loaded")
 
+
+@public
 class InferenceSession:
     """Runs an ONNX model or a frozen TensorFlow GraphDef, given as a path, bytes or an ONNX ModelProto.
 
@@ -59,27 +63,31 @@ class InferenceSession:
         count = resolve_threads(self._threads)
         self._source = open_source(path_or_bytes, data_folder(self._options), memory_map=memory_map)
         self._ends = _names("inputs", inputs), _names("outputs", outputs)
-        self._load(count)
+        self._loaded = _load(self._source, self._ends, count)
 
-    def _load(self, threads: int) -> None:
-        source = self._source
-        self._model = model = read_source(source, *self._ends)
-        ports = feedable([*model.graph.inputs, *model.overridable])
-        port_name = _graphdef_port_name if source.is_graphdef else None
-        try:
-            self._loaded = LoadedModel(
-                model.graph, ports, threads, port_name=port_name, after_packing=source.release_pages
-            )
-        except ModelError as error:
-            raise ModelError(f"{source.label}: {error}") from error
+    def __copy__(self) -> Self:
+        """It shares the model's bytes, mapped or not."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._loaded = _load(self._source, self._ends, resolve_threads(self._threads))
+        return other
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_model", "_loaded")}
+    def __getstate__(self) -> State:
+        (data, external), (inputs, outputs) = self._source.files(), self._ends
+        return versioned({
+            "label": self._source.label, "model": data, "external": external, "inputs": inputs, "outputs": outputs,
+            "options": self._options, "threads": self._threads, "attributes": _added_attributes(vars(self)),
+        })  # fmt: skip
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State | Unversioned) -> None:
         """The kernels, and the default thread count, are those of the machine that unpickles."""
-        vars(self).update(state)
-        self._load(resolve_threads(self._threads))
+        version, saved = opened(state)
+        saved = saved if version else _from_unversioned(saved)
+        vars(self).update(saved["attributes"])
+        self._options, self._threads = saved["options"], saved["threads"]
+        self._source = Source.from_files(saved["label"], saved["model"], saved["external"])
+        self._ends = saved["inputs"], saved["outputs"]
+        self._loaded = _load(self._source, self._ends, resolve_threads(self._threads))
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -94,17 +102,17 @@ class InferenceSession:
         return self._loaded.explain(input_feed)
 
     def get_inputs(self) -> list[NodeArg]:
-        return described(self._model.graph.inputs)
+        return described(self._loaded.model.graph.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return described(self._model.graph.outputs)
+        return described(self._loaded.model.graph.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """Inputs that have a default. The first run that feeds a new set of them prepares the model again."""
-        return described(self._model.overridable)
+        return described(self._loaded.model.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self._model.metadata)
+        return copy.deepcopy(self._loaded.model.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return copy.deepcopy(self._options)
@@ -120,6 +128,30 @@ class InferenceSession:
     ) -> None:
         """The model stays on the CPU, with a warning if another provider is asked for."""
         check_providers(providers, provider_options)
+
+
+def _added_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """By a subclass or by the caller."""
+    return {name: value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES}
+
+
+def _from_unversioned(old: dict[str, Any]) -> dict[str, Any]:
+    source, (inputs, outputs) = vars(old["_source"]), old["_ends"]
+    return {
+        "label": source["label"], "model": source["data"], "external": source["_by_location"],
+        "inputs": inputs, "outputs": outputs, "options": old["_options"], "threads": old["_threads"],
+        "attributes": _added_attributes(old),
+    }  # fmt: skip
+
+
+def _load(source: Source, ends: tuple[Sequence[str], Sequence[str]], threads: int) -> LoadedModel:
+    model = read_source(source, *ends)
+    ports = feedable([*model.graph.inputs, *model.overridable])
+    port_name = _graphdef_port_name if source.is_graphdef else None
+    try:
+        return LoadedModel(model, ports, threads, port_name=port_name, after_packing=source.release_pages)
+    except ModelError as error:
+        raise ModelError(f"{source.label}: {error}") from error
 
 
 def _graphdef_port_name(_argument: str, name: str) -> str:

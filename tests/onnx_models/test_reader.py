@@ -14,7 +14,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from exact8 import ModelError
-from exact8.frontend.source import open_source
+from exact8.frontend.source import Source, open_source
 from exact8.graph.model import Port, names_read
 from exact8.graph.operators.dtypes import DTYPES
 from exact8.onnx.opsets import NEWEST_OPSET
@@ -190,8 +190,9 @@ def test_external_data_is_viewed_and_outlives_its_file(tmp_path):
     constants = read_model(source).graph.constants
     (tmp_path / "w.bin").unlink()
     assert all(np.shares_memory(constants[name], np.frombuffer(source.external("w.bin"), np.uint8)) for name in "ab")
-    assert len(pickle.dumps(source)) < 3 * WEIGHTS.nbytes
-    np.testing.assert_array_equal(read_model(pickle.loads(pickle.dumps(source))).graph.constants["b"], -WEIGHTS)
+    assert len(pickle.dumps(source.files())) < 3 * WEIGHTS.nbytes
+    copied = Source.from_files(source.label, *pickle.loads(pickle.dumps(source.files())))
+    np.testing.assert_array_equal(read_model(copied).graph.constants["b"], -WEIGHTS)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,16 @@ from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.graph.ports import NodeArg
 from exact8.graph.running.engine import Engine, StepReport
 from exact8.numerics import Array
+from exact8.pickling import public
 
 from .feeds import Conversion, checked_array, checked_feeds, listed
+from .parsed import ParsedModel
 
 __all__ = ["LoadedModel", "NodeArg", "StepReport"]
+
+# Sessions hand these out.
+public(NodeArg)
+public(StepReport)
 
 MAX_OVERRIDE_ENGINES = 4
 """Each set of initializers that a caller overrides needs its own engine, with its own packed weights."""
@@ -23,7 +29,7 @@ MAX_OVERRIDE_ENGINES = 4
 class LoadedModel:
     def __init__(
         self,
-        graph: Graph,
+        model: ParsedModel,
         ports: Mapping[str, Port],
         threads: int,
         *,
@@ -37,7 +43,8 @@ class LoadedModel:
         `port_name(argument, key)` is for a format in which callers can name a tensor in several ways.
         Outputs past the first `shown` are hidden: each run computes them, for their checks, and none returns them.
         """
-        self._graph, self._ports, self._port_name, self._convert = graph, ports, port_name, convert
+        self.model, graph = model, model.graph
+        self._ports, self._port_name, self._convert = ports, port_name, convert
         self._shown = len(graph.outputs) if shown is None else shown
         self._positions = {port.name: position for position, port in enumerate(graph.outputs[:shown])}
         self._hidden = tuple(range(self._shown, len(graph.outputs)))
@@ -64,7 +71,7 @@ class LoadedModel:
         return tuple([self._positions[name] for name in names])
 
     def _prepare(self, input_feed: Mapping[Any, Any]) -> tuple[Engine, dict[str, Array]]:
-        graph = self._graph
+        graph = self.model.graph
         if self._port_name and isinstance(input_feed, Mapping):
             input_feed = _by_port_name(input_feed, self._port_name)
         feeds = checked_feeds(input_feed, graph, self._ports, self._convert)

@@ -9,12 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
+from exact8.pickling import public
+
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 
 CPU_PROVIDER = "CPUExecutionProvider"
 DATA_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 
 
+@public
 class GraphOptimizationLevel(enum.IntEnum):
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -23,11 +26,13 @@ class GraphOptimizationLevel(enum.IntEnum):
     ORT_ENABLE_ALL = 99
 
 
+@public
 class ExecutionMode(enum.IntEnum):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
+@public
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
     """`intra_op_num_threads` is honoured (0 is the default count), and so is the entry for the folder of external
@@ -61,6 +66,7 @@ class SessionOptions:
         return self._entries[key]
 
 
+@public
 @dataclass(slots=True, kw_only=True)
 class RunOptions:
     """`terminate` refuses runs that have not started. The rest are accepted without effect."""
@@ -72,10 +78,12 @@ class RunOptions:
     only_execute_path_to_fetches: bool = False
 
 
+@public
 def get_available_providers() -> list[str]:
     return [CPU_PROVIDER]
 
 
+@public
 def get_device() -> str:
     return "CPU"
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from exact8.graph.model import Graph, Port
+from exact8.pickling import public
 
 
+@public
 @dataclass(frozen=True)
 class ModelMetadata:
     producer_name: str = ""
@@ -21,6 +23,6 @@ class ModelMetadata:
 @dataclass(frozen=True)
 class ParsedModel:
     graph: Graph
-    overridable: list[Port]
+    overridable: list[Port] = field(default_factory=list)
     """The constants that a caller may feed instead."""
-    metadata: ModelMetadata
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)

@@ -7,9 +7,10 @@ import errno
 import mmap
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from exact8.graph.model import ModelError, quoted
 
@@ -63,13 +64,16 @@ class Source:
     _by_location: dict[str, Contents] = field(default_factory=dict, repr=False)
     _by_file: dict[tuple[int, int] | str, Contents] = field(default_factory=dict, repr=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """With copies of what is mapped, one for each file."""
-        copies = {id(data): bytes(data) for data in (self.data, *self._by_file.values())}
+    @classmethod
+    def from_files(cls, label: str, data: bytes, external: Mapping[str, bytes]) -> Source:
+        return cls(label, data, _by_location=dict(external))
+
+    def files(self) -> tuple[bytes, dict[str, bytes]]:
+        """The model, and its external data by location. What is mapped is copied, once for each file."""
+        distinct = {id(data): data for data in (self.data, *self._by_location.values())}
+        copies = {key: bytes(data) for key, data in distinct.items()}
         self.release_pages()
-        tables = {name: vars(self)[name].items() for name in ("_by_location", "_by_file")}
-        copied = {name: {key: copies[id(data)] for key, data in items} for name, items in tables.items()}
-        return vars(self) | copied | {"data": copies[id(self.data)], "maps_files": False}
+        return copies[id(self.data)], {location: copies[id(data)] for location, data in self._by_location.items()}
 
     @property
     def nbytes(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from exact8.frontend.source import ModelLike
 from exact8.graph.model import Graph, ModelError, quoted
+from exact8.pickling import public
 
 from .balancing import equalise, smooth
 from .calibration import Calibration
@@ -28,6 +29,7 @@ from .rounding import Rounded, round_layer, round_table, typical_row_step
 from .writing import to_proto
 
 
+@public
 def quantize_model(
     source: ModelLike,
     destination: str | os.PathLike[str],

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
+from exact8.pickling import public
+
 Scheme: TypeAlias = Literal["static", "per-row", "embedding", "float"]
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 """Called with a stage's name, the items done, and their total if it is known."""
@@ -14,6 +16,7 @@ Progress: TypeAlias = Callable[[str, int, int | None], None]
 _Item = TypeVar("_Item")
 
 
+@public
 @dataclass(frozen=True)
 class LayerResult:
     name: str
@@ -23,6 +26,7 @@ class LayerResult:
     """Why it stayed in float."""
 
 
+@public
 @dataclass(frozen=True)
 class QuantizationResult:
     path: Path

@@ -6,6 +6,8 @@ Type attributes take a NumPy dtype or TensorFlow's name for it. `name` has an ef
 import importlib
 from typing import TYPE_CHECKING
 
+from exact8 import pickling
+
 from .arithmetic import QuantizedAdd, QuantizedBiasAdd, QuantizedMul, QuantizedRelu, QuantizedRelu6, QuantizedReluX
 from .conversion import (
     Dequantize,
@@ -43,13 +45,27 @@ from .matmul import (
     QuantizedMatMulWithBiasAndRequantize,
 )
 from .movement import QuantizedAvgPool, QuantizedConcat, QuantizedMaxPool, QuantizedReshape
+from .outputs import (
+    ActivationOutputs,
+    ArithmeticOutputs,
+    BiasAddOutputs,
+    CodeOutputs,
+    MatMulOutputs,
+    RangeOutputs,
+    WindowOutputs,
+)
 
 if TYPE_CHECKING:
     from .builder import Operation, Output, Scope
     from .compiled import Session
 
 __all__ = [
+    "ActivationOutputs",
+    "ArithmeticOutputs",
+    "BiasAddOutputs",
+    "CodeOutputs",
     "Dequantize",
+    "MatMulOutputs",
     "Operation",
     "Output",
     "QuantizeDownAndShrinkRange",
@@ -86,15 +102,20 @@ __all__ = [
     "QuantizedRelu6",
     "QuantizedReluX",
     "QuantizedReshape",
+    "RangeOutputs",
     "RequantizationRange",
     "RequantizationRangePerChannel",
     "Requantize",
     "RequantizePerChannel",
     "Scope",
     "Session",
+    "WindowOutputs",
 ]
 
 _IMPORTED_ON_USE = {"Operation": ".builder", "Output": ".builder", "Scope": ".builder", "Session": ".compiled"}
+
+for _name in {*__all__} - {*_IMPORTED_ON_USE}:
+    pickling.public(globals()[_name], __name__)
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
 

@@ -18,6 +18,7 @@ from exact8.graph.model import Graph, Node, Port, quoted
 from exact8.graph.registry import OPERATORS
 from exact8.layers import checks
 from exact8.numerics import MAX_ELEMENTS, MAX_RANK, Array, DType
+from exact8.pickling import State, Unversioned, opened, public, versioned
 
 from .arrays import TENSOR_TYPES, input_array, tensor_array
 from .compiled import Session
@@ -97,6 +98,16 @@ class Scope:
 
     def __init__(self) -> None:
         self._contents, self._prefix = _Contents(), ""
+
+    def __getstate__(self) -> State:
+        """Only a scope without operations pickles. A shallow copy gets the same containers, and so the same graph."""
+        return versioned({"prefix": self._prefix, **vars(self._contents)})
+
+    def __setstate__(self, state: State | Unversioned) -> None:
+        version, saved = opened(state)
+        saved = saved if version else {"prefix": saved["_prefix"], **vars(saved["_contents"])}
+        self._contents = _Contents(saved["operations"], saved["scopes"], saved["last_suffix"])
+        self._prefix = saved["prefix"]
 
     def sub_scope(self, name: str) -> Scope:
         """The same graph, with `name/` in front of the names."""
@@ -234,6 +245,10 @@ class Scope:
         )  # fmt: skip
         made.update({label: Output(operation, *output) for label, output in outputs.items()})
         return operation
+
+
+for _class in (Output, Operation, Scope):
+    public(_class, "exact8.tf")
 
 
 def _facts_of(array: Array) -> Facts:

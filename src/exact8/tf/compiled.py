@@ -8,9 +8,11 @@ from typing import Any
 
 from exact8.frontend.feeds import checked_array
 from exact8.frontend.loaded import LoadedModel, NodeArg, StepReport
-from exact8.graph.model import Graph, Port, quoted
+from exact8.frontend.parsed import ParsedModel
+from exact8.graph.model import Graph, Node, Port, quoted
 from exact8.graph.ports import described
 from exact8.numerics import Array
+from exact8.pickling import State, opened, public, versioned
 from exact8.runtime import resolve_threads
 
 from .arrays import tensor_array
@@ -23,14 +25,29 @@ class Session:
     """
 
     def __init__(self, graph: Graph, shown: int, threads: int | None) -> None:
+        """The pickles of release 0.1.0 call this, so its parameters must stay."""
         self._graph, self._shown, self._threads = graph, shown, threads
         ports = {port.name: port for port in graph.inputs}
         self._loaded = LoadedModel(
-            graph, ports, resolve_threads(threads), port_name=_name_of, convert=_fed, shown=shown
+            ParsedModel(graph), ports, resolve_threads(threads), port_name=_name_of, convert=_fed, shown=shown
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self._graph, self._shown, self._threads)
+    def __getstate__(self) -> State:
+        graph = self._graph
+        return versioned({
+            "nodes": [(node.op, node.name, node.inputs, node.outputs, node.attributes) for node in graph.nodes],
+            "constants": graph.constants,
+            "inputs": [(port.name, port.dtype, port.shape) for port in graph.inputs],
+            "outputs": [(port.name, port.dtype, port.shape) for port in graph.outputs],
+            "shown": self._shown,
+            "threads": self._threads,
+        })  # fmt: skip
+
+    def __setstate__(self, state: State) -> None:
+        _, saved = opened(state)
+        inputs, outputs = ([Port(*port) for port in saved[side]] for side in ("inputs", "outputs"))
+        graph = Graph([Node(*node) for node in saved["nodes"]], saved["constants"], inputs, outputs)
+        Session.__init__(self, graph, saved["shown"], saved["threads"])
 
     def run(self, output_names: Iterable[Any] | None, input_feed: Mapping[Any, Any]) -> list[Array]:
         """The named outputs as new arrays, or all of them if none is named. Control inputs run in any case."""
@@ -45,6 +62,9 @@ class Session:
 
     def get_outputs(self) -> list[NodeArg]:
         return described(self._graph.outputs[: self._shown])
+
+
+public(Session, "exact8.tf")
 
 
 def _name_of(argument: str, tensor: object) -> str:
