@@ -1,4 +1,4 @@
-"""Load photographs and sentences in the form that the benchmark models take."""
+"""Load photographs, sentences and printed lines in the form that the benchmark models take."""
 
 import csv
 from collections.abc import Sequence
@@ -10,13 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 IMAGE_SIZE = 224
+LINE_HEIGHT = 48
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "Xenova/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each text model's repository, and the inputs of its graph.
 _TEXT_MODELS = {
     "distilbert": (DISTILBERT, ("input_ids", "attention_mask")),
     "minilm": (MINILM, ("input_ids", "attention_mask", "token_type_ids")),
+    "smollm2": (SMOLLM2, ("input_ids", "attention_mask")),
 }
 
 
@@ -55,6 +58,16 @@ def load_sentences(tsv: Path) -> tuple[list[str], NDArray[np.int64]]:
     with open(tsv, encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
     return [row["sentence"].strip() for row in rows], np.array([int(row["label"]) for row in rows], np.int64)
+
+
+def render_line(text: str) -> NDArray[np.float32]:
+    """Return the text in Pillow's built-in font, as RapidOCR's recogniser takes it: NCHW, from -1 to 1."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    font, margin = ImageFont.load_default(32), 4
+    image = Image.new("RGB", (round(font.getlength(text)) + 2 * margin, LINE_HEIGHT), "white")
+    ImageDraw.Draw(image).text((margin, LINE_HEIGHT // 2), text, "black", font, anchor="lm")
+    return np.ascontiguousarray(np.asarray(image, np.float32).transpose(2, 0, 1)[None]) / 127.5 - 1
 
 
 def tokenize(name: str, sentences: Sequence[str], length: int | None = None) -> dict[str, NDArray[np.int64]]:

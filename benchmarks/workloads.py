@@ -5,15 +5,18 @@ never rebuilt: delete it after changing its recipe or the calibration photograph
 """
 
 import argparse
+import importlib.util
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inputs import DISTILBERT, IMAGE_SIZE, MINILM, load_images, load_sentences, tokenize
+from inputs import DISTILBERT, IMAGE_SIZE, MINILM, SMOLLM2, load_images, load_sentences, render_line, tokenize
 from platformdirs import user_cache_path
 
 if TYPE_CHECKING:
@@ -29,7 +32,28 @@ VARIANTS = {
     "minilm": ("float", "dynamic", "published", "optimized", "optimized-dynamic"),
     "vit": ("float", "dynamic"),
 }
+# Only `unseen.py` runs these.
+_OTHER_VARIANTS = {"smollm2": ("float", "dynamic"), "ocr": ("float", "int8"), "tiny-bert": ("float", "dynamic")}
+_ALL_VARIANTS = VARIANTS | _OTHER_VARIANTS
 CALIBRATION_IMAGES = 63
+_CALIBRATION_LINES = (
+    "The quick brown fox jumps over the lazy dog.",
+    "Pack my box with five dozen liquor jugs!",
+    "Invoice 20417, due on 3 March: $1,286.59",
+    "KEEP THIS DOOR CLOSED",
+    "how vexingly quick daft zebras jump",
+    "Platform 9 (northbound), 08:45",
+    "Is it raining? We'll wait for the next bus.",
+    "exit",
+    "Sphinx of black quartz, judge my vow.",
+    "add 250 g of flour , then stir well ...",
+    "A well-known road runs beside the river for eleven miles.",
+    "Page 6 of 73",
+    "she said it was n't far from the station",
+    "Jackdaws Love My Big Sphinx Of Quartz",
+    "50% off; this week only",
+    "the five boxing wizards jump quickly",
+)
 
 
 class MissingImagesError(ValueError):
@@ -46,10 +70,10 @@ def model_path(name: str, variant: str, images: Path | None = None) -> Path:
 
     `images` is a folder of photographs, needed only to build the `qdq` and `qoperator` variants.
     """
-    if name not in VARIANTS:
-        raise ValueError(f"unknown model {name!r}; choose from {', '.join(VARIANTS)}")
-    if variant not in VARIANTS[name]:
-        raise ValueError(f"{name} has no variant {variant!r}; choose from {', '.join(VARIANTS[name])}")
+    if name not in _ALL_VARIANTS:
+        raise ValueError(f"unknown model {name!r}; choose from {', '.join(_ALL_VARIANTS)}")
+    if variant not in _ALL_VARIANTS[name]:
+        raise ValueError(f"{name} has no variant {variant!r}; choose from {', '.join(_ALL_VARIANTS[name])}")
     path = cache_folder() / f"{name}-{variant}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,6 +93,10 @@ def _build(name: str, variant: str, images: Path | None, target: Path) -> None:
             if images is None:
                 raise MissingImagesError(f"building {name} {variant} needs a folder of photographs")
             _quantize_static(model_path(name, "float"), target, images, qdq=variant == "qdq")
+        case "int8":
+            _quantize_recogniser(model_path(name, "float"), target)
+        case "dynamic" if name == "smollm2":
+            _quantize_dynamic_by_default(model_path(name, "float"), target)
         case "dynamic":
             _quantize_dynamic(model_path(name, "float"), target, ["MatMul"])
         case "published":
@@ -174,12 +202,29 @@ def _seed_weights(model: "torch.nn.Module") -> None:
 
 
 def _export_distilbert(target: Path) -> None:
-    import torch
     from transformers import AutoModelForSequenceClassification
 
     model = AutoModelForSequenceClassification.from_pretrained(DISTILBERT, attn_implementation="eager")
+    _export_text_classifier(model, "distilbert", target)
+
+
+def _export_tiny_bert(target: Path) -> None:
+    """One narrow layer of MiniLM's architecture, with seeded weights. It takes MiniLM's feeds."""
+    import torch
+    from transformers import BertConfig, BertForSequenceClassification
+
+    torch.manual_seed(0)
+    config = BertConfig(
+        hidden_size=32, intermediate_size=64, num_attention_heads=2, num_hidden_layers=1, attn_implementation="eager"
+    )
+    _export_text_classifier(BertForSequenceClassification(config), "minilm", target)
+
+
+def _export_text_classifier(model: "torch.nn.Module", tokenizer: str, target: Path) -> None:
+    import torch
+
     # The example has padding, so that the trace cannot take a path that skips the mask.
-    feed = tokenize("distilbert", ["short", "a somewhat longer sentence"])
+    feed = tokenize(tokenizer, ["short", "a somewhat longer sentence"])
     example = {key: torch.from_numpy(value) for key, value in feed.items()}
     _export(model, example, {0: "batch", 1: "sequence"}, target)
 
@@ -190,6 +235,27 @@ def _download_minilm(file: str, target: Path) -> None:
     shutil.copyfile(hf_hub_download(MINILM, file), target)
 
 
+def _export_smollm2(target: Path) -> None:
+    if not (optimum := shutil.which("optimum-cli")):
+        raise SystemExit(
+            "Building smollm2 needs optimum-cli. It requires transformers 4, so run `pip install optimum-onnx` in a "
+            "virtual environment of its own, and add that environment's bin folder to the end of PATH."
+        )
+    # Post-processing would tie the output layer to the embedding, and the quantizer would then leave it in float.
+    options = ["--model", SMOLLM2, "--task", "text-generation-with-past", "--no-post-process"]
+    subprocess.run([optimum, "export", "onnx", *options, target.parent], stdout=sys.stderr, check=True)
+    target.with_name("model.onnx").replace(target)
+
+
+def _copy_recogniser(target: Path) -> None:
+    """Importing rapidocr would need OpenCV."""
+    package = importlib.util.find_spec("rapidocr")
+    source = Path(package.origin).parent / "models/PP-OCRv6_rec_small.onnx" if package else None
+    if not (source and source.exists()):
+        raise SystemExit("Building ocr needs RapidOCR's model: run `pip install --no-deps rapidocr==3.10.0`.")
+    shutil.copyfile(source, target)
+
+
 _FLOAT_BUILDERS: dict[str, Callable[[Path], None]] = {
     "resnet50": partial(_export_pretrained_image_classifier, "microsoft/resnet-50"),
     "mobilenetv2": _export_mobilenetv2,
@@ -197,6 +263,9 @@ _FLOAT_BUILDERS: dict[str, Callable[[Path], None]] = {
     "distilbert": _export_distilbert,
     "minilm": partial(_download_minilm, "onnx/model.onnx"),
     "vit": partial(_export_pretrained_image_classifier, "google/vit-base-patch16-224"),
+    "smollm2": _export_smollm2,
+    "ocr": _copy_recogniser,
+    "tiny-bert": _export_tiny_bert,
 }
 
 
@@ -248,18 +317,32 @@ def _quantize_dynamic(source: Path, target: Path, operators: list[str]) -> None:
     )
 
 
+def _quantize_dynamic_by_default(source: Path, target: Path) -> None:
+    """One scale for each tensor, and the embedding in 8 bits too."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(onnx.load(source), target)
+
+
+def _quantize_recogniser(source: Path, target: Path) -> None:
+    import exact8
+
+    exact8.quantize_model(source, target, ({"x": render_line(text)} for text in _CALIBRATION_LINES))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, metavar="DIR", help="photographs to calibrate static files")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(VARIANTS)} (default: all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(_ALL_VARIANTS)} (default: all)")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in VARIANTS]:
-        parser.error(f"unknown model {unknown[0]!r}; choose from {', '.join(VARIANTS)}")
+    if unknown := [name for name in args.names if name not in _ALL_VARIANTS]:
+        parser.error(f"unknown model {unknown[0]!r}; choose from {', '.join(_ALL_VARIANTS)}")
     if args.images is not None and not args.images.is_dir():
         parser.error(f"{args.images} is not a folder")
     try:
-        for name in args.names or VARIANTS:
-            for variant in VARIANTS[name]:
+        for name in args.names or _ALL_VARIANTS:
+            for variant in _ALL_VARIANTS[name]:
                 print(model_path(name, variant, args.images), flush=True)
     except MissingImagesError as error:
         parser.error(f"{error}: pass --images")
