@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
-import pickle
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+
+from remote import connect
 
 _ENVIRONMENT = {"TF_ENABLE_ONEDNN_OPTS": "1", "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
@@ -31,20 +29,6 @@ def add_python_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--python", default=sys.executable, help="an interpreter with tensorflow-cpu (default: this)")
 
 
-@contextmanager
-def tensorflow(python: str) -> Iterator[Callable[..., Any]]:
+def tensorflow(python: str) -> AbstractContextManager[Callable[..., Any]]:
     """Gives a function that calls the named method of `tensorflow_worker.Worker`."""
-    command = [python, Path(__file__).with_name("tensorflow_worker.py")]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | _ENVIRONMENT
-    ) as peer:
-
-        def ask(method: str, *arguments: object) -> Any:
-            try:
-                pickle.dump((method, arguments), peer.stdin)
-                peer.stdin.flush()
-                return pickle.load(peer.stdout)
-            except (EOFError, BrokenPipeError):
-                sys.exit(f"TensorFlow's process ended with status {peer.wait()}")
-
-        yield ask
+    return connect(python, "tensorflow_worker.py", _ENVIRONMENT)

@@ -1,15 +1,10 @@
-"""Runs TensorFlow for `tensorflow_peer.py`, in an interpreter that needs nothing of exact8.
-
-It answers pickled requests on its standard input, each the name of a method and its arguments.
-"""
+"""Runs TensorFlow for `tensorflow_peer.py`, in an interpreter that needs nothing of exact8."""
 
 import functools
-import os
-import pickle
-import sys
 
 import numpy as np
 import tensorflow as tf
+from remote import serve
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from timing import time_calls
 
@@ -49,15 +44,5 @@ class Worker:
         return time_calls(self.call, count)
 
 
-def main():
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What TensorFlow prints must not reach the answers.
-    worker = Worker()
-    while sys.stdin.buffer.peek():
-        method, arguments = pickle.load(sys.stdin.buffer)
-        pickle.dump(getattr(worker, method)(*arguments), answers)
-        answers.flush()
-
-
 if __name__ == "__main__":
-    main()
+    serve(Worker())
