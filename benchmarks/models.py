@@ -1,9 +1,8 @@
 """Races whole models against ONNX Runtime, on the same files.
 
-    python benchmarks/models.py --images DIR --sentences TSV {peers,speed,lengths,accuracy,footprint}
+    python benchmarks/models.py --images DIR --sentences TSV {peers,speed,accuracy,footprint}
 
 peers: int8 models beside the fastest peer. speed: every file beside ONNX Runtime.
- lengths: every sentence alone, in a fresh session.
 accuracy: signal to noise against the float model. footprint: load time, memory, and growth with the batch.
 """
 
@@ -11,17 +10,13 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from peers import int8_peers, onnxruntime_session
+from probe import probe
 from timing import SPIN_DOWN_SECONDS, cpu_name, print_header, print_row, race
 from workloads import VARIANTS, load_images, load_sentences, model_path, tokenize
 
@@ -39,6 +34,13 @@ HEADLINE = {
     "MiniLM, 128 tokens": ("minilm", "dynamic", 1, 128),
     "MiniLM, 32 sentences": ("minilm", "dynamic", 32, None),
 }
+FOOTPRINT = [
+    ("resnet50", "qdq"),
+    ("resnet50", "float"),
+    ("mobilenetv2", "qdq"),
+    ("distilbert", "dynamic"),
+    ("minilm", "dynamic"),
+]
 # The engines round a few ties differently, and a deep network amplifies that to about its quantization noise.
 MIN_AGREEMENT_DB = 15
 
@@ -47,8 +49,8 @@ class Data:
     def __init__(self, options: argparse.Namespace) -> None:
         self.images, self.sentences, self.only = options.images, load_sentences(options.sentences)[0], options.only
 
-    def files(self, names: tuple[str, ...] = tuple(VARIANTS)) -> list[tuple[str, str]]:
-        return [(name, variant) for name in names for variant in VARIANTS[name] if self.only in f"{name} {variant}"]
+    def files(self) -> list[tuple[str, str]]:
+        return [(name, variant) for name in VARIANTS for variant in VARIANTS[name] if self.only in f"{name} {variant}"]
 
     def path(self, name: str, variant: str) -> Path:
         return model_path(name, variant, self.images)
@@ -107,26 +109,6 @@ def speed(data: Data, rounds: int) -> None:
             print_row([f"{name} {variant}" + (f", {length} tokens" if length else ""), *cells, f"{agreement:.0f}"])
 
 
-def lengths(data: Data, rounds: int) -> None:
-    """The engines take turns on runs of sentences. Planning for each new length is in exact8's time."""
-    print_header(["Model", "s, 1 thread", "vs exact", "s, 2 threads", "vs exact"])
-    turn = 25
-    for name, variant in data.files(TEXT_MODELS):
-        path, feeds, cells = data.path(name, variant), data.singles(name, len(data.sentences)), []
-        for threads in (1, 2):
-            sessions = [exact8.InferenceSession(path, threads=threads), onnxruntime_session(path, threads, exact=True)]
-            seconds = [0.0, 0.0]
-            for first in range(0, len(feeds), turn):
-                for index, session in enumerate(sessions):
-                    time.sleep(SPIN_DOWN_SECONDS * (threads > 1))
-                    start = time.perf_counter()
-                    for feed in feeds[first : first + turn]:
-                        session.run(None, feed)
-                    seconds[index] += time.perf_counter() - start
-            cells += [f"{seconds[0]:.1f}", seconds[1] / seconds[0]]
-        print_row([f"{name} {variant}", *cells])
-
-
 def accuracy(data: Data, rounds: int) -> None:
     print_header(["Model", "exact8, dB", "ONNX Runtime exact, dB", "ONNX Runtime default, dB", "NumPy steps"])
 
@@ -150,34 +132,17 @@ def accuracy(data: Data, rounds: int) -> None:
 
 
 def footprint(data: Data, rounds: int) -> None:
-    def probe(
-        engine: str, path: Path, feeds: dict[str, np.ndarray], cache: str, runs: int = 3, *flags: str
-    ) -> dict[str, float]:
-        np.savez(Path(cache) / "feeds.npz", **feeds)
-        command = [sys.executable, Path(__file__).with_name("probe.py"), engine, path, f"{cache}/feeds.npz", str(runs)]
-        return json.loads(subprocess.check_output([*command, *flags], env=os.environ | {"EXACT8_CACHE": cache}))
-
     peaks = ["Peak MB, cold", "Warm", "Mapped, cold", "Mapped, warm", "ONNX Runtime's"]
     print_header(["Model", "Load cold, s", "Load warm, s", *peaks])
-    for name, variant in [
-        ("resnet50", "qdq"),
-        ("resnet50", "float"),
-        ("mobilenetv2", "qdq"),
-        ("distilbert", "dynamic"),
-        ("minilm", "dynamic"),
-    ]:
+    for name, variant in FOOTPRINT:
         path, feeds = data.path(name, variant), data.batch(name, 1, 128)
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm, peer = (probe(engine, path, feeds, cache) for engine in ("exact8", "exact8", "onnxruntime"))
+            cold, warm = (probe("exact8", path, feeds, {"EXACT8_CACHE": cache}) for _ in range(2))
         with tempfile.TemporaryDirectory() as cache:
-            mapped = [probe("exact8", path, feeds, cache, 3, "memory_map") for _ in ("cold", "warm")]
+            mapped = [probe("exact8", path, feeds, {"EXACT8_CACHE": cache}, "memory_map") for _ in ("cold", "warm")]
+        peer = probe("onnxruntime", path, feeds, {})
         megabytes = [round(run["peak"]) for run in (cold, warm, *mapped, peer)]
         print_row([f"{name} {variant}", cold["load"], warm["load"], *megabytes])
-
-    print_header(["MiniLM, 10,000 runs of varying shape", "MB after 1,000", "MB after 10,000"])
-    with tempfile.TemporaryDirectory() as cache:
-        varied = probe("exact8", data.path("minilm", "dynamic"), data.batch("minilm", 4, 32), cache, 10_000)
-    print_row(["Peak", round(varied["early_peak"]), round(varied["peak"])])
 
     print_header(["Model", "Time for a batch of 10 over a batch of 1"])
     for name, variant in [("resnet50", "qdq"), ("minilm", "dynamic")]:
@@ -187,7 +152,7 @@ def footprint(data: Data, rounds: int) -> None:
 
 
 def main() -> None:
-    benchmarks = {function.__name__: function for function in (peers, speed, lengths, accuracy, footprint)}
+    benchmarks = {function.__name__: function for function in (peers, speed, accuracy, footprint)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--images", type=Path, required=True, help="a folder of photographs")

@@ -11,24 +11,22 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from models import decibels
 from peers import onnxruntime_session
+from remote import in_fresh_process
 from timing import cpu_name, print_header, print_row, race
+from traffic import Feed
 from workloads import load_images, load_sentences, model_path, tokenize
 
 import exact8
 
 SAMPLES, BATCH = 64, 8
 RIVALS = {"distilbert": "dynamic", "minilm": "dynamic", "resnet50": "qdq"}
-
-Feed = dict[str, np.ndarray]
 
 
 def spread(total: int) -> list[int]:
@@ -97,8 +95,7 @@ def image_model(path: Path, options: argparse.Namespace) -> None:
     source, peaks, (few, many) = model_path("resnet50", "float"), {}, options.growth
     for count in dict.fromkeys((SAMPLES, few, many)):
         target = path if count == SAMPLES else path.with_stem("growth")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            seconds, peaks[count] = process.submit(cost, source, options.images, count, target).result()
+        seconds, peaks[count] = in_fresh_process(cost, source, options.images, count, target)
         print_row(["resnet50", "exact8", f"{count} images: quantized in {seconds:.0f} s, peak {peaks[count]:.0f} MB"])
     print_row(["resnet50", "exact8", f"peak memory {peaks[many] / peaks[few] - 1:+.1%} from {few} to {many} images"])
     size_and_speed("resnet50", path, {"pixel_values": load_images(options.images, 1)}, options)

@@ -16,7 +16,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/speed.svg"
 COMMANDS = {
-    **{name: ["models.py", name, "DATA"] for name in ("peers", "speed", "lengths", "accuracy", "footprint")},
+    **{name: ["models.py", name, "IMAGES", "SENTENCES"] for name in ("peers", "speed", "accuracy", "footprint")},
+    "unseen": ["unseen.py", "SENTENCES"],
     **{name: ["stacks.py", name] for name in ("sweep", "cliffs")},
     "operators": ["operators.py"],
 }
@@ -64,10 +65,10 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.tables) - set(COMMANDS):
         parser.error(f"no such table: {', '.join(sorted(unknown))}")
-    data = ["--images", options.images, "--sentences", options.sentences]
+    data = {"IMAGES": ["--images", options.images], "SENTENCES": ["--sentences", options.sentences]}
     for name in options.tables or COMMANDS:
         script, *words = COMMANDS[name]
-        arguments = [part for word in words for part in (data if word == "DATA" else [word])]
+        arguments = [part for word in words for part in data.get(word, [word])]
         printed = subprocess.check_output([sys.executable, HERE / script, *arguments], text=True)
         print(printed, flush=True)
         cpu, _, tables = printed.strip().partition("\n\n")
