@@ -16,8 +16,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from exact8 import InferenceSession, ModelError
-from exact8.plan import binding, memory
 from exact8.graph.registry import OPERATORS
+from exact8.plan import binding, memory
 
 SEEDS = 1000
 HANG_SECONDS = 60
