@@ -31,7 +31,6 @@ from .layers.symmetric import HybridFullyConnected, QuantizeSymmetric
 from .numerics import Quantization
 
 if TYPE_CHECKING:
-    from .frontend.loaded import NodeArg, StepReport
     from .frontend.options import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -41,6 +40,8 @@ if TYPE_CHECKING:
         get_device,
     )
     from .frontend.parsed import ModelMetadata
+    from .graph.ports import NodeArg
+    from .graph.running.explain import StepReport
     from .quantizer.quantize import quantize_model
     from .quantizer.result import LayerResult, QuantizationResult
     from .session import InferenceSession
@@ -90,8 +91,8 @@ __all__ = [
 
 _IMPORTED_ON_USE = {
     "InferenceSession": ".session",
-    "NodeArg": ".frontend.loaded",
-    "StepReport": ".frontend.loaded",
+    "NodeArg": ".graph.ports",
+    "StepReport": ".graph.running.explain",
     "ModelMetadata": ".frontend.parsed",
     "ExecutionMode": ".frontend.options",
     "GraphOptimizationLevel": ".frontend.options",

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
-    "exact8.graph.explain": "exact8.frontend.loaded",
+    "exact8.graph.explain": "exact8.graph.running.explain",
     "exact8.onnx.options": "exact8.frontend.options",
     "exact8.onnx.source": "exact8.frontend.source",
 }

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from exact8.frontend.feeds import feedable
-from exact8.frontend.loaded import LoadedModel, NodeArg, StepReport
+from exact8.frontend.loaded import LoadedModel
 from exact8.frontend.options import (
     CPU_PROVIDER,
     Providers,
@@ -20,7 +20,8 @@ from exact8.frontend.options import (
 from exact8.frontend.parsed import ModelMetadata, ParsedModel
 from exact8.frontend.source import ModelLike, Source, open_source
 from exact8.graph.model import ModelError
-from exact8.graph.ports import described
+from exact8.graph.ports import NodeArg, described
+from exact8.graph.running.explain import StepReport
 from exact8.numerics import Array
 from exact8.onnx.reader import read_model
 from exact8.pickling import State, Unversioned, opened, public, versioned

@@ -16,8 +16,9 @@ from support import assert_same, random_codes, run_python
 from text_models import Model
 
 from exact8 import InferenceSession, ModelError
-from exact8.graph.running import engine, planner
+from exact8.graph.running import planner, variants
 from exact8.jit import compiler
+from exact8.plan.binding import BoundPlan
 
 RANDOM = np.random.default_rng(0)
 TABLE, WEIGHTS = random_codes(RANDOM, (50, 256), np.uint8), random_codes(RANDOM, (256, 256), np.int8)
@@ -57,9 +58,9 @@ def session():
     return InferenceSession(MODEL, threads=2)
 
 
-def test_many_threads_with_varying_shapes(session):
+def test_many_threads_with_varying_shapes(session, monkeypatch):
+    monkeypatch.setattr(variants, "KEPT_BINDING_BYTES", 0)  # So bindings are dropped while others run them.
     shapes = np.random.default_rng(1).integers(1, (5, 80), (600, 2)).tolist()
-    assert len({*map(tuple, shapes)}) > 2 * engine.KEPT_PLANS  # So plans are dropped while others run them.
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda shape: serve(session, *shape), shapes))
 
@@ -150,29 +151,48 @@ def test_new_shapes_compile_nothing(session):
     assert set(compiler._addresses) == loaded
 
 
-def test_kept_plans_are_bounded(monkeypatch):
-    def live_plans():
-        gc.collect()
-        return sum(type(each) is planner.SegmentPlan for each in gc.get_objects())
+def count_live(kind):
+    gc.collect()
+    return sum(type(each) is kind for each in gc.get_objects())
 
-    monkeypatch.setattr(engine, "KEPT_PLANS", 5)
-    others = live_plans()
+
+def test_endless_shapes_keep_one_plan_and_few_bindings(monkeypatch):
+    monkeypatch.setattr(variants, "KEPT_BINDING_BYTES", 0)
+    plans, bindings = count_live(planner.Variant), count_live(BoundPlan)
     session = InferenceSession(MODEL)
-    for length in range(1, 50):
-        serve(session, 1, length, (length, 2))
-    assert live_plans() - others == 5 * 2
+    for length in range(1, 200):
+        serve(session, 1 + length % 3, length, (length, 2))
+    assert count_live(planner.Variant) - plans == 2  # One for each stretch.
+    assert count_live(BoundPlan) - bindings <= 2 * 9
+
+
+PINNED = """n = Shape(x) square = Concat<axis=0>(n, n) ones = ConstantOfShape<value=float[1] {1}>(square)
+    mask = CumSum(ones, zero) y = MatMul(mask, x)"""
+
+
+def test_kept_plans_are_bounded(monkeypatch):
+    monkeypatch.setattr(variants, "KEPT_VARIANTS", 5)
+    others = count_live(planner.Variant)
+    model = Model(PINNED, x=np.ones(1, np.float32), zero=np.int64(0))
+
+    def check(length):
+        np.testing.assert_array_equal(model.ours(x=np.ones(length, np.float32))[0], length * (1 + np.arange(length)))
+
+    with ThreadPoolExecutor(4) as pool:  # Plans are dropped while others run them.
+        list(pool.map(check, [*range(1, 30)] * 2))
+    for length in range(30, 40):
+        check(length)
+    assert count_live(planner.Variant) - others == 5
 
 
 def test_kept_masks_are_bounded(monkeypatch):
-    monkeypatch.setattr(engine, "KEPT_FOLDED_BYTES", 1 << 20)
-    nodes = """n = Shape(x) square = Concat<axis=0>(n, n) ones = ConstantOfShape<value=float[1] {1}>(square)
-        mask = Trilu(ones) y = MatMul(x, mask)"""
-    model = Model(nodes, x=np.ones(1, np.float32))
+    monkeypatch.setattr(variants, "KEPT_FOLDED_BYTES", 1 << 20)
+    model = Model(PINNED, x=np.ones(1, np.float32), zero=np.int64(0))
     model.ours(x=np.ones(255, np.float32))
     tracemalloc.start()
     try:
         for length in range(256, 296):
-            np.testing.assert_array_equal(model.ours(x=np.ones(length, np.float32))[0], 1 + np.arange(length))
+            assert model.ours(x=np.ones(length, np.float32))[0][-1] == length * length
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
     finally:

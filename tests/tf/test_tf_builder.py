@@ -157,7 +157,7 @@ def test_fed_ranges_share_one_plan_and_bad_ones_name_the_node():
         else:
             with pytest.raises(ModelError, match=r"'fc'.*min_a and max_a"):
                 session.run(None, {low: ends[0], high: ends[1]})
-    assert session._loaded.engine._plan.cache_info().misses == 1
+    assert [len(variants) for variants in session._loaded.engine._whole] == [1]
 
 
 def test_a_fused_convolution_is_one_step():

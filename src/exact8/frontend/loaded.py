@@ -8,19 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from exact8.graph.model import Graph, ModelError, Port, quoted
-from exact8.graph.ports import NodeArg
-from exact8.graph.running.engine import Engine, StepReport
+from exact8.graph.running.engine import Engine
+from exact8.graph.running.explain import StepReport
 from exact8.numerics import Array
-from exact8.pickling import public
 
 from .feeds import Conversion, checked_array, checked_feeds, listed
 from .parsed import ParsedModel
-
-__all__ = ["LoadedModel", "NodeArg", "StepReport"]
-
-# Sessions hand these out.
-public(NodeArg)
-public(StepReport)
 
 MAX_OVERRIDE_ENGINES = 4
 """Each set of initializers that a caller overrides needs its own engine, with its own packed weights."""

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from exact8.numerics import DType
+from exact8.pickling import public
 
 from .model import Port
 
 
+@public
 @dataclass(frozen=True)
 class NodeArg:
     """An input or output as the model declares it. An unknown rank gives an empty shape."""

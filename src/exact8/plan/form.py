@@ -49,10 +49,10 @@ class Form:
         self.arguments.append(Buffer(dtype, shape, self.origin, source))
         return View.dense(argument(len(self.arguments)), dtype, shape)
 
-    def allocate(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> View:
+    def allocate(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None, origin: Any = None) -> View:
         """Room in the arena. `order` lists the axes from the outermost in memory."""
         check_shape(shape)
-        self.temporaries.append(Buffer(dtype, shape, self.origin))
+        self.temporaries.append(Buffer(dtype, shape, origin or self.origin))
         ref = temporary(len(self.temporaries) - 1)
         if order is None:
             return View.dense(ref, dtype, shape)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from exact8.frontend.feeds import checked_array
-from exact8.frontend.loaded import LoadedModel, NodeArg, StepReport
+from exact8.frontend.loaded import LoadedModel
 from exact8.frontend.parsed import ParsedModel
 from exact8.graph.model import Graph, Node, Port, quoted
-from exact8.graph.ports import described
+from exact8.graph.ports import NodeArg, described
+from exact8.graph.running.explain import StepReport
 from exact8.numerics import Array
 from exact8.pickling import State, opened, public, versioned
 from exact8.runtime import resolve_threads

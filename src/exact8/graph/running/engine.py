@@ -27,8 +27,6 @@ from .segments import Segment, only_for, split
 from .signature import Declaration, Example
 from .variants import Variants
 
-__all__ = ["Engine", "StepReport", "check_support"]
-
 KEPT_SELECTIONS = 16
 """Each set of outputs that callers ask for has plans of its own."""
 

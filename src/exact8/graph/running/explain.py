@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from exact8.pickling import public
 from exact8.plan.binding import Label, Work
 from exact8.plan.lowering import Kind
 
@@ -28,10 +29,11 @@ class Timeline:
         self.steps.append((Label(node, "NumPy", "numpy", "this operator has no kernel"), Work(), seconds))
 
 
+@public
 @dataclass(frozen=True)
 class StepReport:
     nodes: tuple[str, ...]
-    """The names of the nodes that it fuses. Shape arithmetic and constants are folded, and are in no step."""
+    """The names of the nodes that it fuses. Shape arithmetic and constants are in no step."""
     kernel: str
     kind: Kind
     seconds: float

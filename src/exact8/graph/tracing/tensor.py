@@ -182,7 +182,7 @@ class Tensor:
         if self._view is None and self.sizes is not None:
             self._view = _view_of_sizes(self.sizes, self.dtype)
         if self._view is None:
-            view = Trace.current().allocate(self.dtype, self.shape, order or self.natural_order())
+            view = Trace.current().allocate(self.dtype, self.shape, order or self.natural_order(), self._origin)
             self.store_in(view)
         assert self._view is not None
         return self._view

@@ -100,12 +100,21 @@ class Attention(IsaKernel):
     def _pack(self, matrix: Any, offset: Value, out: Pointer) -> None:
         dot = self.isa.float_dot
         pack = Pack(self.isa, F32, dot.group, dot.channels, from_unsigned=False, to_unsigned=False)
+        side = self.isa.lanes
         for column in loop(0, matrix.columns, dot.channels):
-            for k in loop(0, matrix.rows):
-                source = matrix.data + (offset + k * matrix.row_stride + column * matrix.column_stride)
+            source, panel = matrix.data + (offset + column * matrix.column_stride), out + column * matrix.rows
+            # Keys are usually stored by position, so that each column is contiguous.
+            is_transposed = (matrix.row_stride == F32.size) & (matrix.column_stride != F32.size)
+            in_squares, last = jit.select(is_transposed, matrix.rows & -side, 0), matrix.columns - column - 1
+            for k in loop(0, in_squares, side):
+                for first in loop(0, dot.channels, side):  # Columns past the end repeat the last, and are never read.
+                    lines = [source + jit.minimum(first + line, last) * matrix.column_stride for line in range(side)]
+                    for row, vector in enumerate(jit.transpose([(at.view(F32) + k).load(side) for at in lines])):
+                        (panel + ((k + row) * dot.channels + first)).store(vector)
+            for k in loop(in_squares, matrix.rows):
                 pack.pack_group(
-                    source, matrix.row_stride, matrix.column_stride, matrix.rows - k, matrix.columns - column,
-                    out + (column * matrix.rows + k * dot.channels),
+                    source + k * matrix.row_stride, matrix.row_stride, matrix.column_stride, matrix.rows - k,
+                    matrix.columns - column, panel + k * dot.channels,
                 )  # fmt: skip
 
     def _multiply(
