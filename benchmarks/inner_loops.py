@@ -14,6 +14,8 @@ from exact8 import jit
 from exact8.isa import REGISTRY
 from exact8.kernels.matmul.chains import MultiplyChains
 from exact8.kernels.matmul.gemm import Gemm
+from exact8.kernels.matmul.multipliers import integer_multipliers
+from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
 
 # For each back end: its multiply instruction, the products that it makes for one lane, and LLVM's CPU models.
 BACK_ENDS = {
@@ -50,8 +52,9 @@ def main():
     print("| Back end | Strategy | Rows x channels | CPU model | Cycles | Of peak |\n|---|---|---|---|--:|--:|")
     for name, (instruction, _, cpus) in BACK_ENDS.items():
         isa = REGISTRY[name]
-        kernels = [(dot, f"{dot.rows} x {dot.channels}", Gemm(isa, dot, corrected=False), None) for dot in isa.dots]
-        if isa.dots[0].backs_long_chains:
+        multipliers = integer_multipliers(isa)
+        kernels = [(each.dot, f"{each.dot.rows} x {each.dot.channels}", Gemm(each), None) for each in multipliers]
+        if any(isinstance(each, ChainMultiplier) for each in multipliers):
             kernels[:0] = [(*names, MultiplyChains(isa), count) for count, names in CHAIN_TILES.items()]
         for strategy, tile, kernel, count in kernels:
             loop = inner_loop(jit.assembly(kernel), instruction, count)

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from exact8 import available_isas
 from exact8.isa import REGISTRY
 from exact8.isa.vnni import Avx512Vnni, AvxVnni, Vpdpbusd
+from exact8.kernels.matmul.multipliers import integer_multipliers
+from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,10 @@ BACK_ENDS = {name: REGISTRY[name] for name in available_isas()}
 for real, stand_in in (("avx-vnni", SubstitutedAvxVnni()), ("avx512-vnni", SubstitutedAvx512Vnni())):
     if "avx2" in BACK_ENDS and real not in BACK_ENDS:
         BACK_ENDS[stand_in.name] = stand_in
+
+
+def has_long_chains(isa):
+    return any(isinstance(multiplier, ChainMultiplier) for multiplier in integer_multipliers(isa))
 
 
 def use(name, monkeypatch):

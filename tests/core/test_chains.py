@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from backends import has_long_chains
 from hypothesis import given
 from hypothesis import strategies as st
 from support import fenced, random_codes
@@ -12,10 +13,11 @@ import exact8
 from exact8 import Quantization, jit
 from exact8.isa import REGISTRY, current_isa
 from exact8.kernels.matmul import centring, chains, packing
+from exact8.kernels.matmul.multipliers import long_chains
 
 from .cases import Case
 
-WITH_CHAINS = [name for name in exact8.available_isas() if any(dot.backs_long_chains for dot in REGISTRY[name].dots)]
+WITH_CHAINS = [name for name in exact8.available_isas() if has_long_chains(REGISTRY[name])]
 
 
 @pytest.fixture(params=WITH_CHAINS, autouse=True)
@@ -28,7 +30,7 @@ def eager(monkeypatch):
     """Chains seem free and so do outliers, so every layer tries them on every block, up to its room for outliers."""
     for name in ("_STEP_COST", "_CENTRE_COST", "_TAKE_OUT_COST"):
         monkeypatch.setattr(chains, name, 0)
-    monkeypatch.setattr(packing, "TYPICAL_COST", 0)
+    monkeypatch.setattr(long_chains, "TYPICAL_COST", 0)
     monkeypatch.setattr(chains, "_OUTLIER_COST", 0.5)
     monkeypatch.setattr(chains, "_MOST_OF_LIMIT", 100)
 
@@ -36,7 +38,8 @@ def eager(monkeypatch):
 def centred(a, b):
     """The scratch that is made of int8 `a` as one block. Its rows are whole groups, and may be longer than `b`."""
     isa, packed = current_isa(), packing.pack_weights(current_isa(), b[None], len(a))
-    runner, size = chains.chain_runner(isa, packed.chains, packed.dot, len(b), packed.sums, len(a))
+    found, rival = packed.tables[chains.Chains], packed.multiplier.dot
+    runner, size = chains.chain_runner(isa, found, rival, len(b), packed.sums, len(a))
     a, scratch, buffers = fenced(a), fenced(np.zeros(size, np.uint8)), np.zeros(1, np.int64)
     centre = jit.function(centring.Centre(isa))
     centre(runner.arguments.offset, buffers.ctypes.data, a.ctypes.data, a.shape[1], len(a), 0, scratch.ctypes.data)

@@ -12,6 +12,7 @@ from exact8 import Quantization, jit
 from exact8.isa import Dot, current_isa
 from exact8.isa.portable import WideningDot
 from exact8.kernels.matmul import corrections, packing
+from exact8.kernels.matmul.multipliers import CostEstimate, multiplier_for, short_sums
 
 from .cases import Case
 
@@ -51,9 +52,9 @@ def dot(request, monkeypatch):
     """Forces this strategy on every layer, however many corrections it needs."""
     name, dot = request.param
     use(name, monkeypatch)
-    monkeypatch.setattr(packing, "_MAX_OVERHEAD", 12)
-    pack_for = packing.pack_for
-    monkeypatch.setattr(packing, "pack_for", lambda isa, _, weights: pack_for(isa, dot, weights))
+    monkeypatch.setattr(short_sums, "_MAX_OVERHEAD", 12)
+    monkeypatch.setattr(packing, "integer_multipliers", lambda isa: [multiplier_for(isa, dot)] * len(isa.dots))
+    monkeypatch.setattr(packing, "multiplier_for_any_weights", lambda isa, _: multiplier_for(isa, dot))
     return dot
 
 
@@ -62,7 +63,7 @@ def forcing(dots):
 
 
 def correction_count(dot, weights):
-    found = packing.pack_for(current_isa(), dot, weights[None]).corrections
+    found = multiplier_for(current_isa(), dot).pack(weights[None], None).tables.get(corrections.Corrections)
     return 0 if found is None else len(found.groups)
 
 
@@ -126,7 +127,7 @@ def test_corrections_at_the_greatest_depth(dot):
     a[1, -8:], b[-4:] = np.arange(8), (127, -128)
     assert correction_count(dot, b) > 0
     isa = current_isa()
-    assert packing.pack_for(isa, dot, np.concatenate([b[-dot.depth :], b])[None]) is None
+    assert multiplier_for(isa, dot).pack(np.concatenate([b[-dot.depth :], b])[None], None) is None
     Case("matmul", {"a": a[:, 1:], "b": b[1:]}, {}).check()
 
 
@@ -142,5 +143,8 @@ def test_the_choice_is_exact_and_compact(isa, rows, spread):
 
 @pytest.mark.parametrize("depth", [4, 64])
 def test_a_wrong_estimate_falls_back(isa, monkeypatch, depth):
-    monkeypatch.setattr(packing, "_costs", lambda isa, *_: {dot: -index for index, dot in enumerate(isa.dots)})
+    def last_is_best(multipliers, weights, rows):
+        return [CostEstimate(-index, -index, rows) for index in range(len(multipliers))]
+
+    monkeypatch.setattr(packing, "_estimates", last_is_best)
     Case("matmul", {"a": np.full((9, depth), 255, np.uint8), "b": np.full((depth, 9), -128, np.int8)}, {}).check()

@@ -11,26 +11,30 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends import has_long_chains
 
 import exact8.kernels
 from exact8 import jit
-from exact8.graph.running import roofline
 from exact8.isa import REGISTRY
 from exact8.isa.selftest import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
 from exact8.jit.objects import undefined_symbols
+from exact8.kernels import probes
 from exact8.kernels.conv import depthwise, pooling
 from exact8.kernels.conv.window import CopyPatches
 from exact8.kernels.conv.winograd import Winograd
 from exact8.kernels.formula import elementwise
 from exact8.kernels.formula.terms import Term, linearize
-from exact8.kernels.matmul import attention, centring, chains, corrections, packing
+from exact8.kernels.matmul import attention, centring, chains, corrections
 from exact8.kernels.matmul.gemm import Gemm
+from exact8.kernels.matmul.multipliers import multiplier_for
+from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
+from exact8.kernels.matmul.multipliers.short_sums import CorrectedMultiplier
 from exact8.kernels.moves import gather, transpose
 from exact8.kernels.rows import dynamic, normalization, symmetric
 from exact8.kernels.rows.reduction import Reduce, Reduction
 from exact8.kernels.view import View
-from exact8.runtime import floats, scheduler
+from exact8.runtime import Ref, floats, scheduler
 
 INNER_LOOPS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/inner_loops.py"))
 SYSTEMS = {
@@ -70,13 +74,14 @@ def library_prone_formula(isa):
 def every_kind(isa):
     architecture = isa.target.architecture
     for dot in (*isa.dots, isa.float_dot):
-        yield from (Gemm(isa, dot, corrected=dot.sums_in_int16), roofline._Multiply(isa, dot))
-        yield packing.Pack(isa, dot.weights, dot.group, dot.channels, dot.weights == I8, dot.backs_long_chains)
+        multiplier, weights = multiplier_for(isa, dot), np.zeros((1, 1, 1), "u1" if dot.weights == I8 else "f4")
+        yield from (Gemm(multiplier), probes.MultiplyProbe(isa, dot))
+        yield multiplier.pack_step(View.of(weights), Ref(), Ref(), 1).kernel
         if dot.sums_in_int16:
-            yield corrections.Trim(isa, dot)
+            yield from (Gemm(ChainMultiplier(CorrectedMultiplier(isa, dot))), corrections.Trim(isa, dot))
     if isa.word_dot:
         yield from (Winograd(isa, isa.word_dot, codes) for codes in (U8, I8))
-    if isa.dots[0].backs_long_chains:
+    if has_long_chains(isa):
         yield from (centring.Centre(isa), chains.LargestSquares(isa), chains.MultiplyChains(isa))
     yield depthwise.Depthwise(isa, U8, 2 * isa.lanes, gathered=False, taps=9)
     yield depthwise.Depthwise(isa, I8, 2 * isa.lanes, gathered=True, taps=None)
@@ -89,7 +94,7 @@ def every_kind(isa):
     yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
     yield from (transpose.Transpose(isa, element) for element in (U8, I32, F32))
-    yield from (symmetric.DivideRows(isa, F32, F32), roofline._Read(isa))
+    yield from (symmetric.DivideRows(isa, F32, F32), probes.ReadProbe(isa))
     yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
     yield from (scheduler.RunProgram(architecture), scheduler.WorkerLoop(architecture), _Exercise(isa))
     yield from (floats._SwitchControl(architecture, restores) for restores in (False, True))
@@ -122,13 +127,13 @@ def test_inner_loops_use_their_instruction_and_spill_nothing(pretend, name, syst
     pretend(isa.target.architecture, system)
     fma = "vfmadd" if isa.target.architecture == "x86_64" else "fmla"
     for dot, instruction, each in [*((dot, multiply, products) for dot in isa.dots), (isa.float_dot, fma, 1)]:
-        assembly = jit.assembly(Gemm(isa, dot, corrected=False))
+        assembly = jit.assembly(Gemm(multiplier_for(isa, dot)))
         loop = "\n".join(INNER_LOOPS["inner_loop"](assembly, instruction))
         frame_pointers = re.findall(r"movq\s%rsp, %(rbp)|(?:mov|add)\s(x29), sp", assembly)
         stack = {"rsp", "sp", *map("".join, frame_pointers)}
         assert loop.count(instruction) * each * isa.lanes == dot.rows * dot.channels * dot.depth, dot
         assert not stack & set(re.findall(r"\w+", loop)), f"{dot} spills:\n{loop}"
-    if isa.dots[0].backs_long_chains:
+    if has_long_chains(isa):
         for count in INNER_LOOPS["CHAIN_TILES"]:
             loop = "\n".join(INNER_LOOPS["inner_loop"](jit.assembly(chains.MultiplyChains(isa)), multiply, count))
             assert loop.count("vpaddw") == count

@@ -61,7 +61,7 @@ class Int16Sums(Dot):
     lanes = 8
     rows = 4
     vectors = 2
-    sums_in_int16 = backs_long_chains = True
+    sums_in_int16 = True
 
     def __str__(self) -> str:
         return f"int16 sums of {2 * self.chain}"
@@ -87,7 +87,7 @@ class SignTransfer(Dot):
     rows: int
     vectors: int
     cost: float
-    backs_long_chains: bool = False
+    weight_offset: int = 0
 
     lanes = 8
     activations = I8
@@ -97,7 +97,7 @@ class SignTransfer(Dot):
         return "sign transfer"
 
     def load_weights(self, groups: Sequence[Pointer]) -> tuple[Value, Value]:
-        weights = groups[0].load(32) ^ -128 * self.backs_long_chains
+        weights = groups[0].load(32) ^ -self.weight_offset
         return abs(weights), weights >> 7
 
     def load_activations(self, rows: Sequence[Pointer]) -> Value:
@@ -134,7 +134,7 @@ class Avx2(Isa):
     float_tile = (6, 2)
     word_dot: ClassVar[Dot | None] = WordPairs()
     dots: ClassVar[tuple[Dot, ...]] = (
-        SignTransfer(rows=4, vectors=2, cost=1.25, backs_long_chains=True),
+        SignTransfer(rows=4, vectors=2, cost=1.25, weight_offset=128),
         SignTransfer(rows=8, vectors=1, cost=1.25),
         Int16Sums(chain=1, cost=1.0),
         Int16Sums(chain=2, cost=0.83),

@@ -16,7 +16,7 @@ from exact8.jit import F16, F32, I8, I16, I32, U8, Operand, Pointer, Target, Typ
 
 
 class Dot(ABC):
-    """One way to multiply a tile of activations by packed weights. Subclasses are frozen dataclasses.
+    """The instructions that multiply a register tile of activations by weights. Subclasses are frozen dataclasses.
 
     Weights are packed in panels of `lanes * vectors` channels. A panel holds `group` consecutive
     weights of each channel in turn, then the next `group` of each, and so on along K.
@@ -31,6 +31,8 @@ class Dot(ABC):
     activations: Type = U8
     """The codes that it multiplies. Others are shifted by 128 on their way in."""
     weights: Type = I8
+    weight_offset: int = 0
+    """What `load_weights` expects to find added to each weight: 0, or 128 to share its panels with long chains."""
     sums: Type = I32
     group: int = 4
     chain: int = 1
@@ -39,12 +41,9 @@ class Dot(ABC):
     """Rows that share one accumulator, as in a matrix-multiply instruction."""
     sums_in_int16: bool = False
     """If set, the products of weights 0 and 1 of each group in a chain meet in one int16, and so do those
-    of 2 and 3. Packing moves the weights that could overflow it into corrections."""
+    of 2 and 3. So it is exact only for weights that cannot overflow that."""
     adds_negative_weights: bool = False
-    """If set, each sum comes out with its channel's negative weights added, and packing takes them off."""
-    backs_long_chains: bool = False
-    """If set, weights are packed plus 128 for long chains, and this takes the blocks of rows that those leave.
-    One that `sums_in_int16` is given a signed copy."""
+    """If set, each sum comes out with its channel's negative weights added."""
     cost: float = 1.0
     """Time for 32 products, in the unit of this instruction set's other costs."""
 
@@ -85,7 +84,7 @@ class Isa(ABC):
     lanes: ClassVar[int]
     """32-bit lanes in a vector register."""
     dots: ClassVar[tuple[Dot, ...]]
-    """The integer strategies, of which at least one never `sums_in_int16`."""
+    """For 8-bit codes, of which at least one never `sums_in_int16`."""
 
     float_tile: ClassVar[tuple[int, int]]
     """The rows and vectors of a float32 matmul's register tile."""

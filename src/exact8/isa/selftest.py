@@ -102,7 +102,7 @@ def _product(isa: Isa, index: int, codes: Array, weights: Array) -> Array:
     """`codes @ weights.T` by one of the dots."""
     dot = isa.dots[index]
     packed = weights.reshape(_CHANNELS, -1, dot.group).swapaxes(0, 1).astype(np.int8, order="C")
-    packed ^= np.int8(-128 * (dot.backs_long_chains and not dot.sums_in_int16))
+    packed ^= np.int8(-dot.weight_offset)
     sums: Array = _run(isa, index, codes ^ (0x80 * (dot.activations == I8)), packed)[: _ROWS * _CHANNELS]
     excess = np.minimum(weights, 0).sum(1) * dot.adds_negative_weights + dot.activations.limits[0] * weights.sum(1)
     return np.asarray(sums.reshape(_ROWS, _CHANNELS) - excess)

@@ -17,7 +17,6 @@ from exact8.kernels.formula.terms import linearize
 from exact8.kernels.matmul.attention import Stages, attention_step
 from exact8.kernels.matmul.gemm import gemm_step
 from exact8.kernels.matmul.operands import Activations, Planes, RightOperand
-from exact8.kernels.matmul.packing import pack_step
 from exact8.kernels.moves.gather import gather_step
 from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.rows.dynamic import dynamic_quantize_steps
@@ -151,7 +150,7 @@ def _(operation: operations.RowNormalization, how: Lowering) -> Iterator[Lowered
 @lower.register
 def _(operation: operations.WeightPacking, how: Lowering) -> Iterator[Lowered]:
     packed = operation.packed
-    step = pack_step(how.isa, packed.dot, operation.source, packed.panels, operation.sums, how.threads)
+    step = packed.multiplier.pack_step(operation.source, packed.panels, operation.sums, how.threads)
     yield Lowered(step, "pack weights", _float_or("int8", operation.source))
 
 

@@ -13,9 +13,8 @@ from exact8.kernels.formula.terms import Term
 from exact8.kernels.matmul.packing import (
     MANY_ROWS,
     PackedWeights,
-    dot_for_any_weights,
+    multiplier_for_any_weights,
     pack_weights,
-    panel_bytes,
 )
 from exact8.kernels.matmul.product import Integers, Product
 from exact8.kernels.view import View
@@ -130,11 +129,11 @@ def pack(
         return trace.remember(("packed", identity(weights), key), pack_once), None
 
     source = arrange(weights.plain()).stored()
-    dot, matrices = dot_for_any_weights(trace.isa, source.dtype), math.prod(source.shape[:-2])
+    multiplier, matrices = multiplier_for_any_weights(trace.isa, source.dtype), math.prod(source.shape[:-2])
     depth, columns = source.shape[-2:]
-    panels = trace.allocate(UINT8, (panel_bytes(dot, (matrices, depth, columns)),)).ref
-    sums = trace.allocate(INT32, (2, matrices, round_up(columns, dot.channels)))
-    packed = PackedWeights(dot, matrices, depth, columns, panels, np.empty(0))
+    panels = trace.allocate(UINT8, (multiplier.panel_bytes((matrices, depth, columns)),)).ref
+    sums = trace.allocate(INT32, (2, matrices, round_up(columns, multiplier.dot.channels)))
+    packed = PackedWeights(multiplier, matrices, depth, columns, panels, np.empty(0))
     if matrices and columns:
         trace.add(WeightPacking(source, packed, sums.ref))
     return packed, View(sums.ref, INT32, (2, matrices, columns), sums.strides)

@@ -26,8 +26,6 @@ LENGTHS = (128, 64, 32, SHORTEST_CHAIN)
 _TILE_HEIGHTS, _VECTORS = (4, 2, 1), 2
 # Groups to a turn of the inner loop. For the shortest chains a turn is a chain, which pays from this depth on.
 _STEPS, _LEAST_SHORT_DEPTH = 2, 48
-OVERRUN_BYTES = 3 * CACHE_LINE
-"""The last turn may read this far past a panel, where the codes are zero."""
 # Sums of squares saturate at 65535.
 _MAX_LIMIT = 65534
 

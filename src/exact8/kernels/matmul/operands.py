@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from exact8 import jit
-from exact8.isa import Dot
-from exact8.jit import Type, Value
+from exact8.jit import Value
 from exact8.numerics import DType, Shape, Span, ceil_div
 from exact8.runtime import Ref
 from exact8.sizes import minimum, same
@@ -18,7 +17,7 @@ from exact8.sizes import minimum, same
 from ..axes import Axes, offsets_at
 from ..conv.window import Geometry, Window
 from ..view import View
-from .packing import PackedWeights
+from .multipliers import PackedWeights
 
 _ZERO = Ref.to(np.zeros(1, np.uint8))
 
@@ -114,8 +113,3 @@ class RightOperand(NamedTuple):
 
     weights: PackedWeights
     needs_row_sums: bool = False
-
-
-def activation_shift(dot: Dot, dtype: DType) -> int:
-    """What the kernel adds to activation codes before it multiplies them."""
-    return 0 if dtype.kind == "f" else dot.activations.limits[0] - Type.of(dtype).limits[0]

@@ -12,8 +12,8 @@ from exact8.jit import I32
 from exact8.numerics import Array, DType, Shape
 
 from ..formula.terms import Term, accumulator, row_value
-from .operands import RightOperand, activation_shift
-from .packing import PackedWeights
+from .multipliers import PackedWeights
+from .operands import RightOperand
 
 Integers: TypeAlias = "Array | Term"
 """int64 if known now, or an int32 term if known only during a run. It broadcasts against the result."""
@@ -41,9 +41,7 @@ class Product:
         stored_zero_point = zero_point - (128 if dtypes[1] == np.uint8 else 0)
         needs_row_sums = isinstance(stored_zero_point, Term) or bool(stored_zero_point.any())
         centred_sums = sums - stored_zero_point * weights.depth if needs_row_sums else sums
-        offsets = centred_sums * -activation_shift(weights.dot, dtypes[0])
-        if weights.dot.adds_negative_weights:
-            offsets = offsets - negative_sums
+        offsets = weights.multiplier.offsets(dtypes[0], centred_sums, negative_sums)
         return Product(RightOperand(weights, needs_row_sums), stored_zero_point, centred_sums, offsets)
 
     @functools.cached_property

@@ -1,0 +1,204 @@
+"""What a way to multiply owns, and what the loop nest tells it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from exact8 import jit
+from exact8.isa import Dot, Isa
+from exact8.jit import I32, Pointer, Type, Value, Var, loop, strips, when
+from exact8.numerics import Array, DType, Shape, round_up
+from exact8.runtime import Ref, Step
+
+from ...view import View
+
+ROW_MULTIPLE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeights:
+    """A stack of K x N matrices of int8 or float32. Unsigned weights count as 128 less."""
+
+    multiplier: Multiplier
+    matrices: int
+    depth: int
+    columns: int
+    panels: Ref
+    sums: Array
+    """[2][matrix][N], int32: each column's sum, and the sum of its negative weights.
+
+    Empty for float32, and for weights that are packed during a run."""
+    tables: Mapping[type, Any] = field(default_factory=dict)
+    """What else the multiplier keeps for these weights, by its type. Nothing else reads it."""
+
+    def __str__(self) -> str:
+        return self.multiplier.describe(self)
+
+    @property
+    def padded_depth(self) -> int:
+        return round_up(self.depth, self.multiplier.dot.depth)
+
+    @property
+    def nbytes(self) -> int:
+        panels = self.multiplier.panel_bytes((self.matrices, self.depth, self.columns))
+        return panels + self.sums.nbytes + self.multiplier.table_bytes(self)
+
+
+class CostEstimate(NamedTuple):
+    """As `Dot.cost`, but with all that a run of this many rows pays. The least is best. Exactness never rests on it."""
+
+    typical: float
+    worst: float
+    """For the activations that suit it least."""
+    rows: int
+
+
+class RowSupply(NamedTuple):
+    """How a step's rows reach its multiplier. The sizes may be open."""
+
+    block_rows: int
+    padded_depth: int
+    dtype: DType
+    input_pitch: int | None
+    """The distance between the input's own rows, if they need no gathering and no padding."""
+    needs_sums: bool
+
+
+class RowBlock(NamedTuple):
+    """In a kernel, the rows of one task."""
+
+    buffers: Pointer
+    scratch: Pointer
+    input: Pointer
+    first: Value
+    number: Value
+    depth: Value
+    padded_depth: Value
+    codes: Pointer
+    """The rows as `Multiplier.activations`, `pitch` bytes apart. If `needs_copy`, only after `copy()`."""
+    pitch: Value
+    needs_copy: Value
+    copy: Callable[[], None]
+
+
+class ColumnBlock(NamedTuple):
+    """In a kernel, up to `Multiplier.block_channels` columns of one matrix."""
+
+    matrix: Value
+    matrix_blocks: Value
+    first: Value
+    number: Value
+    in_stack: Value
+    """`first`, counted through all the matrices, each padded to whole panels."""
+    panels: Pointer
+
+
+class Multiplier(ABC):
+    """One way to multiply: its packing, its row preparation, its scratch and its loop.
+
+    Subclasses are frozen dataclasses. They are part of a kernel's identity, so they hold no weights.
+    """
+
+    isa: Isa
+    dot: Dot
+    """Its register tile, from which the defaults here follow."""
+
+    @functools.cached_property
+    def activations(self) -> Type:
+        """What it takes rows as."""
+        return self.dot.activations
+
+    @property
+    def sums(self) -> Type:
+        """What it gives the output stage."""
+        return self.dot.sums
+
+    @functools.cached_property
+    def block_channels(self) -> int:
+        """The width of a tile of sums: the channels between two calls of the output stage."""
+        return max(self.dot.channels, 4 * self.dot.lanes)
+
+    @property
+    def peak_dot(self) -> Dot:
+        """The tile whose rate it can at best approach."""
+        return self.dot
+
+    def describe(self, weights: PackedWeights) -> str:
+        return str(self.dot)
+
+    # Packing.
+
+    @abstractmethod
+    def estimate(self, sample: Array, columns: int, rows: int) -> CostEstimate:
+        """For matrices of this many columns, of which `sample` [some, K] has a few."""
+
+    @abstractmethod
+    def pack(self, weights: Array, estimate: CostEstimate | None) -> PackedWeights | None:
+        """For [matrices, K, N], or None if it cannot take them. With no estimate, it looks for no gain in them."""
+
+    @abstractmethod
+    def pack_step(self, weights: View, panels: Ref, sums: Ref, threads: int) -> Step:
+        """Fills the panels, and the sums of `PackedWeights` with N padded to a panel. It makes no tables."""
+
+    def panel_bytes(self, shape: Shape) -> int:
+        (matrices, depth, columns), dot = shape, self.dot
+        return matrices * round_up(depth, dot.depth) * round_up(columns, dot.channels) * dot.weights.size
+
+    def table_bytes(self, weights: PackedWeights) -> int:
+        return 0
+
+    # What its sums mean.
+
+    def activation_shift(self, dtype: DType) -> int:
+        """What is added to activation codes before they are multiplied."""
+        return 0 if dtype.kind == "f" else self.activations.limits[0] - Type.of(dtype).limits[0]
+
+    def offsets(self, dtype: DType, column_sums: Any, negative_sums: Any) -> Any:
+        """What must be added to its sums to give those of the activations' own codes. For arrays or terms."""
+        offsets = column_sums * -self.activation_shift(dtype)
+        return offsets - negative_sums if self.dot.adds_negative_weights else offsets
+
+    # Planning a step.
+
+    def row_blocking(self, weights: PackedWeights) -> tuple[int, int]:
+        """How many copies of a block of rows must stay in cache, and what its height is best a multiple of."""
+        return 1, ROW_MULTIPLE
+
+    @abstractmethod
+    def plan(self, weights: PackedWeights, rows: RowSupply, scratch_start: int) -> tuple[tuple[Any, ...], int]:
+        """Its part of the step's record, and where its scratch ends. Scratch starts and ends on a cache line."""
+
+    # Emitting the kernel.
+
+    @abstractmethod
+    def read_plan(self, record: Pointer, buffers: Pointer) -> Any:
+        """Load what `plan` wrote."""
+
+    def panels_at(self, panels: Pointer, in_stack: Value, padded_depth: Value) -> Pointer:
+        """For `ColumnBlock.panels`."""
+        return panels.view(self.dot.weights) + in_stack * padded_depth
+
+    @abstractmethod
+    def prepare_rows(self, plan: Any, rows: RowBlock) -> None:
+        """Runs once for a block of rows, before any of its columns."""
+
+    def sum_rows(self, rows: RowBlock, is_wanted: Value, out: Pointer) -> None:
+        """Each prepared row's sum, which weights with a zero point need."""
+        if self.sums != I32:
+            return
+        with when(is_wanted):
+            for row in loop(0, rows.number):
+                totals = {lanes: Var(jit.constant(I32.x(lanes), 0)) for lanes in (2 * self.isa.lanes, 1)}
+                for k, lanes in strips(0, rows.depth, list(totals)):
+                    totals[lanes] += (rows.codes + (row * rows.pitch + k)).view(self.activations).load(lanes).to(I32)
+                vector, scalar = totals.values()
+                out[row] = jit.fold(vector.get(), operator.add) + scalar
+
+    @abstractmethod
+    def multiply(self, plan: Any, rows: RowBlock, columns: ColumnBlock, sums: Pointer) -> None:
+        """Set `sums` [rows][block_channels]. It has room for a whole vector of rows, and for `ROW_MULTIPLE`."""
