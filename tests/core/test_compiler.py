@@ -1,15 +1,22 @@
 """The kernel cache costs at worst a compilation, and the loader never meets a symbol that it lacks."""
 
+import importlib
 import itertools
 import os
+import pkgutil
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from support import run_python
 
+import exact8
 from exact8 import jit
+from exact8.isa import Dot, Isa
 from exact8.jit import Pointer, cache, compiler
+from exact8.kernels.matmul.multipliers import Multiplier
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
@@ -49,6 +56,31 @@ def test_each_kernel_is_compiled_once(folder, compiled):
     first, second, again = (compiler._cached_object(Store(number)) for number in (1, 2, 1))
     assert first == again != second
     assert compiled == [Store(1), Store(2)]
+
+
+@pytest.mark.parametrize("base", [jit.Kernel, Isa, Dot, Multiplier])
+def test_what_emits_code_is_where_the_digest_looks(base):
+    def descendants(kind):
+        return {each for child in kind.__subclasses__() for each in (child, *descendants(child))}
+
+    for module in pkgutil.walk_packages(exact8.__path__, "exact8."):
+        if module.name != "exact8.__main__":
+            importlib.import_module(module.name)
+    ours = [kind for kind in descendants(base) if kind.__module__.startswith("exact8.")]
+    assert ours
+    assert [kind for kind in ours if kind.__module__.split(".")[1] not in compiler._GENERATORS] == []
+
+
+@pytest.mark.parametrize("file", ["isa/base.py", "kernels/conv/window.py", "kernels/matmul/multipliers/direct.py"])
+def test_the_digest_follows_files_at_any_depth(tmp_path, monkeypatch, file):
+    digest = compiler._generator_digest.__wrapped__
+    before = digest()
+    for name in compiler._GENERATORS:
+        shutil.copytree(Path(exact8.__file__).parent / name, tmp_path / name)
+    monkeypatch.setattr(compiler.resources, "files", lambda _: tmp_path)
+    assert digest() == before
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes() + b"#")
+    assert digest() != before
 
 
 def swap_for_another_kernel(entry):

@@ -20,7 +20,7 @@ from .kernel import Kernel, Target
 from .objects import undefined_symbols
 
 _GENERATORS = ("jit", "isa", "runtime", "kernels")
-"""Every kernel is defined in these packages."""
+"""All that emits code is defined in these packages, or a change to it would leave stale kernels in the cache."""
 _WINDOWS_STACK_PROBE = "__chkstk"  # Called by functions with a large frame, and found in the process.
 
 _addresses: dict[Kernel, int] = {}
