@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from exact8.isa import Isa, current_isa
 from exact8.kernels.formula import stages
-from exact8.kernels.matmul.packing import PackedWeights, pack_weights
+from exact8.kernels.matmul.multipliers import PackedWeights
+from exact8.kernels.matmul.packing import pack_weights
 from exact8.kernels.matmul.product import Product
 from exact8.kernels.view import View
 from exact8.numerics import MAX_RANK, Array, Codes, Quantization, Shape, row_count

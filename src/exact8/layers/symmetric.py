@@ -12,7 +12,8 @@ from exact8.isa import current_isa
 from exact8.jit import F32
 from exact8.kernels.formula import stages
 from exact8.kernels.formula.terms import Term
-from exact8.kernels.matmul.packing import PackedWeights, pack_weights
+from exact8.kernels.matmul.multipliers import PackedWeights
+from exact8.kernels.matmul.packing import pack_weights
 from exact8.kernels.matmul.product import Product
 from exact8.kernels.view import View
 from exact8.numerics import Array, Codes, Quantization, row_count

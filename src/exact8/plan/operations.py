@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from exact8.kernels.conv.convolution import ConvolutionWeights
 from exact8.kernels.conv.window import Window
 from exact8.kernels.formula.terms import Term, in_order
+from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.operands import RightOperand
-from exact8.kernels.matmul.packing import PackedWeights
 from exact8.kernels.moves.gather import Fault
 from exact8.kernels.rows.normalization import RowKernel
 from exact8.kernels.rows.reduction import Reduction

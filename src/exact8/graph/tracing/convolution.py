@@ -14,8 +14,8 @@ from exact8.jit import F32
 from exact8.kernels.conv.convolution import ConvolutionWeights, is_depthwise, pack_convolution
 from exact8.kernels.conv.window import Window
 from exact8.kernels.formula.terms import accumulator
+from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.operands import RightOperand
-from exact8.kernels.matmul.packing import PackedWeights
 from exact8.kernels.view import View
 from exact8.numerics import Array, Shape, row_count
 from exact8.plan.operations import Convolution, FloatDepthwiseConvolution, Windowed

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from exact8.jit import F32
 from exact8.kernels.formula.terms import accumulator
+from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.operands import RightOperand
-from exact8.kernels.matmul.packing import PackedWeights
 from exact8.kernels.rows.reduction import Reduction
 from exact8.kernels.view import View
 from exact8.numerics import Array, Shape, row_count

@@ -22,7 +22,7 @@ from ..formula.elementwise import Evaluator, Tile, evaluate
 from ..rows.normalization import Softmax
 from ..rows.reduction import VIRTUAL_LANES
 from ..view import View
-from .packing import Pack
+from .panels import Pack
 from .tiles import multiply_panel
 
 MAX_HEAD_BYTES = 4 << 20

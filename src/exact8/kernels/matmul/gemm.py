@@ -171,6 +171,7 @@ def _block_rows(rows: int, row_bytes: int, planes: int, weights: PackedWeights, 
     blocks = ceil_div(rows, most)
     # Threads that split the columns each prepare the same rows, and threads that split the rows each read
     # the same weights. Share whichever is smaller.
-    splits_rows = one_if_at_least(threads - 1, planes) * one_if_at_least(rows * 4, weights.columns)
-    blocks = round_up(blocks, 1 + (threads - 1) * splits_rows)
+    if threads > 1:
+        splits_rows = one_if_at_least(threads - 1, planes) * one_if_at_least(rows * 4, weights.columns)
+        blocks = round_up(blocks, 1 + (threads - 1) * splits_rows)
     return minimum(rows, round_up(ceil_div(rows, blocks), multiple))

@@ -11,9 +11,6 @@ from exact8.isa import Isa
 from exact8.numerics import Array
 
 from .multipliers import CostEstimate, Multiplier, PackedWeights, integer_multipliers, multiplier_for_any_weights
-from .panels import Pack
-
-__all__ = ["MANY_ROWS", "Pack", "PackedWeights", "multiplier_for_any_weights", "pack_weights"]
 
 MANY_ROWS = 128
 """What weights are packed for when their runs may have any number."""

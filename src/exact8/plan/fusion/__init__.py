@@ -10,7 +10,7 @@ from exact8.isa import Isa
 from ..memory import Buffer
 from ..operations import Operation
 from .attention import attention
-from .dataflow import Dataflow, Mismatch, without_dead
+from .dataflow import Dataflow, Mismatch
 from .in_place import result_in_place
 from .tables import code_tables
 
@@ -24,7 +24,7 @@ RULES: tuple[Callable[[Operation, Dataflow], Operation | Mismatch | None], ...] 
 
 def fuse(operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -> list[Operation]:
     """What a rule has absorbed is read no more, and so is dropped."""
-    flow = Dataflow(without_dead(operations), isa, temporaries)
+    flow = Dataflow(operations, isa, temporaries)
     for rule in RULES:
         for position, operation in enumerate(flow.operations):
             result = rule(operation, flow)
@@ -33,4 +33,4 @@ def fuse(operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -
                 result = replace(operation, remarks=(*operation.remarks, remark))
             if result is not None:
                 flow.replace(position, result)
-    return without_dead(flow.operations)
+    return flow.live(flow.operations)

@@ -22,12 +22,16 @@ class Mismatch(NamedTuple):
 
 
 class Dataflow:
+    """It starts without the operations on which no argument depends."""
+
     def __init__(self, operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -> None:
-        self.operations, self.isa, self._temporaries = operations, isa, temporaries
+        self.isa, self._temporaries = isa, temporaries
+        self._sources = {operation: _buffers(operation.reads()) for operation in operations}
+        self.operations = self.live(operations)
+        self._reads = Counter([buffer for operation in self.operations for buffer in self._sources[operation]])
         self._placed: set[int] = set()
-        self._reads = Counter([ref.buffer for operation in operations for ref in operation.reads()])
         self._writers: dict[int, list[int]] = defaultdict(list)
-        for position, operation in enumerate(operations):
+        for position, operation in enumerate(self.operations):
             for ref in operation.writes():
                 self._writers[ref.buffer].append(position)
 
@@ -53,18 +57,22 @@ class Dataflow:
 
     def replace(self, position: int, operation: Operation) -> None:
         """It writes what the old one did. What it has absorbed still counts as reading."""
-        self._reads.subtract([ref.buffer for ref in self.operations[position].reads()])
-        self._reads.update([ref.buffer for ref in operation.reads()])
+        self._sources[operation] = _buffers(operation.reads())
+        self._reads.subtract(self._sources[self.operations[position]])
+        self._reads.update(self._sources[operation])
         self.operations[position] = operation
         if isinstance(operation, Placement):
             self._placed.add(operation.temporary.buffer)
 
+    def live(self, operations: list[Operation]) -> list[Operation]:
+        """Those on which an argument depends."""
+        needed, kept = set[int](), []
+        for operation in reversed(operations):
+            if any(ref.buffer > 0 or ref.buffer in needed for ref in operation.writes()):
+                needed.update(self._sources[operation])
+                kept.append(operation)
+        return kept[::-1]
 
-def without_dead(operations: list[Operation]) -> list[Operation]:
-    """Only those on which an argument depends."""
-    needed, kept = set[int](), []
-    for operation in reversed(operations):
-        if any(ref.buffer > 0 or ref.buffer in needed for ref in operation.writes()):
-            needed.update([ref.buffer for ref in operation.reads()])
-            kept.append(operation)
-    return kept[::-1]
+
+def _buffers(refs: list[Ref]) -> list[int]:
+    return [ref.buffer for ref in refs]
