@@ -10,6 +10,7 @@ import numpy as np
 
 from exact8.jit import I32
 from exact8.numerics import Array, DType, Shape
+from exact8.sizes import is_open
 
 from ..formula.terms import Term, accumulator, row_value
 from .multipliers import PackedWeights
@@ -40,7 +41,8 @@ class Product:
     ) -> Product:
         stored_zero_point = zero_point - (128 if dtypes[1] == np.uint8 else 0)
         needs_row_sums = isinstance(stored_zero_point, Term) or bool(stored_zero_point.any())
-        centred_sums = sums - stored_zero_point * weights.depth if needs_row_sums else sums
+        depth = Term.index(weights.depth, 0, 1).to(I32) if is_open(weights.depth) else weights.depth
+        centred_sums = sums - stored_zero_point * depth if needs_row_sums else sums
         offsets = weights.multiplier.offsets(dtypes[0], centred_sums, negative_sums)
         return Product(RightOperand(weights, needs_row_sums), stored_zero_point, centred_sums, offsets)
 
