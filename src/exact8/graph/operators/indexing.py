@@ -76,9 +76,9 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
         raise ValueError(f"its input has shape {x.shape}, and must hold matrices")
     diagonal = Tensor.constant(0, INT64) if k is None else k.reshape(())
     distance = counting(x.shape[-1]) - counting(x.shape[-2], 1)
-    return apply(
-        "where", apply("greater_equal" if upper else "less_equal", distance, diagonal, dtype=BOOL), x, 0, mixed=True
-    )
+    is_kept = apply("greater_equal" if upper else "less_equal", distance, diagonal, dtype=BOOL)
+    is_kept.follows_from_sizes = is_kept.is_pending and (diagonal.follows_from_sizes or diagonal.elements is not None)
+    return apply("where", is_kept, x, 0, mixed=True)
 
 
 @operator("Tile")

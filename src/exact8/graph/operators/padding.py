@@ -39,7 +39,7 @@ def pad(
     if mode == "constant":
         return surrounded(x, shape, starts, value)
     for axis, (size, start) in enumerate(zip(shape, starts, strict=True)):
-        if not same(size, x.shape[axis]):
+        if not _is_unchanged(x, (size,), (x.shape[axis],)):
             sources = Tensor.table(INT64, (size,), functools.partial(_sources, mode), size, start, x.shape[axis])
             x = movement.gather(x, sources, axis)
     return x
@@ -49,7 +49,7 @@ def surrounded(x: Tensor, shape: Shape, starts: Sequence[int], value: Tensor | N
     """A tensor of this shape that holds `x` from `starts` on, and elsewhere `value`, or 0."""
     if value is not None and value.size and (value.size != 1 or value.dtype != x.dtype):
         raise TypeError(f"the value must be one {x.dtype}, not {value.dtype} of shape {value.shape}")
-    if same_shape(shape, x.shape) or (isinstance(x, Scaled | Dequantized) and shape == x.shape):
+    if _is_unchanged(x, shape, x.shape):
         return x
     value = value.pinned() if value and isinstance(x, Dequantized) else value
     value = value.reshape(()) if value is not None and value.size else Tensor.constant(0, x.dtype)
@@ -62,7 +62,13 @@ def surrounded(x: Tensor, shape: Shape, starts: Sequence[int], value: Tensor | N
             ([*inner[:axis], side, *inner[axis + 1 :]], value) for side in (slice(start), slice(start + size, None))
         ]
         inner[axis] = slice(start, start + size)
-    return movement.assemble(shape, [(inner, x), *pieces] if x.size else pieces, x.natural_order())
+    order = x.order_for_growing(axis for axis, size in enumerate(shape) if not same(size, x.shape[axis]))
+    return movement.assemble(shape, [(inner, x), *pieces] if x.size else pieces, order)
+
+
+def _is_unchanged(x: Tensor, new: Shape, old: Shape) -> bool:
+    """A needless copy changes no bits of plain floats, so only integers times a scale need a guard."""
+    return same_shape(new, old) or (isinstance(x, Scaled | Dequantized) and new == old)
 
 
 def _sources(mode: str, size: int, start: int, length: int) -> Array:

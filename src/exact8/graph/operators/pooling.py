@@ -141,6 +141,6 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 
 def mean_over(x: Tensor, axes: Sequence[int]) -> Tensor:
-    count = math.prod([x.shape[axis] for axis in axes])
+    count = math.prod([x.shape[axis] for axis in axes]) or 0  # Guarded, since `average` bounds its reciprocal.
     counts = Tensor.constant(count, INT64)
     return average(x, lambda values, reduction: reductions.reduce(values, axes, reduction), counts, counts, count)

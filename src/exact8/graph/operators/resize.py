@@ -17,6 +17,7 @@ from exact8.sizes import derived, is_open, typical
 from ..model import quoted
 from ..registry import Sizes, operator
 from ..tracing.movement import gather
+from ..tracing.quantized import Dequantized, Scaled
 from ..tracing.reductions import reduce
 from ..tracing.tensor import BOOL, FLOAT32, INT64, Tensor, apply
 from .shape import distinct_axes, integers
@@ -157,7 +158,11 @@ def resize(
     for axis in sorted(changed, key=functools.cmp_to_key(functools.partial(_shrinking_first, mode == "nearest"))):
         if is_cropped:
             outside.append(_laid_along(axis.table(BOOL, (), method.beyond), axis.number, x.rank))
-        if mode == "nearest":
+        if mode == "nearest" and isinstance(x, Scaled | Dequantized) and axis.length == axis.new_length:
+            # If no element moves it keeps its structure, and so its rounding. Only the table tells.
+            known = axis._replace(length=int(axis.length), new_length=int(axis.length))
+            x = _take(x, known.table(INT64, (), method.nearest), axis.number)
+        elif mode == "nearest":
             x = _take(x, axis.table(INT64, (), method.nearest), axis.number)
         else:
             x, stretch = x if x.dtype.kind == "f" else x.to(FLOAT32), 1.0

@@ -5,18 +5,27 @@ With fixed sizes they give constants. With open ones they give expressions, or f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from exact8.numerics import Array
 
 from ..calls import Call
 from ..tracing import size_arithmetic
+from ..tracing.quantized import dequantized_bound
 from ..tracing.tensor import Tensor
 from ..tracing.trace import ModelResources
 
 _SHAPE_LIKE = 32
 """Constants up to this size are compared by content, and larger ones by identity."""
+_PICKING = frozenset({
+    "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Trilu",
+    "Unsqueeze", "Where",
+})  # fmt: skip
+"""Operators that give only elements of their inputs, and zeros."""
 
 
 class Folder:
@@ -77,7 +86,7 @@ class _Derivation:
     source: _DeferredCall
     position: int
 
-    def __call__(self) -> Array:
+    def value(self) -> Array:
         pending = [self.source]  # A chain of calls may be deeper than Python's stack.
         while pending:
             deferred = pending[-1]
@@ -88,3 +97,23 @@ class _Derivation:
                 deferred.values = deferred.folder.evaluate(deferred.call, deferred.operands)
         assert self.source.values is not None
         return self.source.values[self.position]
+
+    def bound(self) -> float:
+        bounds, pending, seen = [0.0], [self.source], set[_DeferredCall]()
+        while pending:
+            if (deferred := pending.pop()) in seen:
+                continue
+            seen.add(deferred)
+            node, operands = deferred.call.node, [x for x in deferred.operands if x]
+            if deferred.call.operator.makes_codes and operands[1].value is not None:
+                bounds.append(dequantized_bound(operands[0].dtype, operands[1].value))
+            elif node.op == "ConstantOfShape":
+                bounds.append(np.abs(node.attributes.get("value", 0.0)).max())
+            elif node.op not in _PICKING:
+                return math.inf
+            for x in operands if node.op in _PICKING else ():
+                if x.dtype.kind == "f" and isinstance(x.derivation, _Derivation):
+                    pending.append(x.derivation.source)
+                elif x.dtype.kind == "f":
+                    bounds.append(math.inf if x.value is None else np.abs(x.value).max(initial=0))
+        return float(np.max(bounds))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from exact8.numerics import Array
+from exact8.numerics import Array, Shape
 from exact8.plan.binding import Plan
 from exact8.plan.layout import CHANNELS_LAST, NARROW
 from exact8.sizes import OpenSize, SizeScope
@@ -54,6 +55,8 @@ class _Planner:
         self._segment, self._trace, self._constants = segment, trace, constants
         self._folder = Folder(trace.resources)
         self._tensors: dict[str, Tensor] = {}
+        self._retraceable: dict[str, Call] = {}
+        self._retraced: dict[str, Tensor] = {}
         self._computed: dict[str, Declaration] = {}
         self._known: dict[str, Array] = {}
 
@@ -84,16 +87,19 @@ class _Planner:
             tensor = self._tensors[name] = Tensor.of(self._trace.new_argument(dtype, shape, position))
             if index >= 0:
                 tensor.follows_from_sizes = True
-                tensor.derivation = functools.partial(_pin_value, example, index, shape, pinned_values)
+                tensor.derivation = _InputValue(example, index, shape, pinned_values)
 
     def _add_call(self, call: Call) -> None:
         segment = self._segment
         operands = [self._tensor(name) if name else None for name in call.node.inputs]
         results = self._folder.fold(call, operands) if call in segment.known else call.trace(operands)
+        may_be_constant = call not in segment.known and _depend_on_sizes_alone(operands)
         for name, tensor in zip(call.node.outputs, results, strict=False):
             self._tensors[name] = tensor
-            if isinstance(tensor, Dequantized) and all(map(_follows_from_sizes, filter(None, operands))):
-                tensor.codes.follows_from_sizes = True
+            if may_be_constant and not _is_constant(tensor) and not any(tensor is x for x in operands):
+                self._retraceable[name], tensor.retrace = call, functools.partial(self._retrace, name)
+                if isinstance(tensor, Dequantized) and all(map(_follows_from_sizes, filter(None, operands))):
+                    tensor.codes.follows_from_sizes = True
             if name in segment.outputs and tensor.value is not None:
                 self._known[name] = tensor.value
             elif name in segment.outputs:
@@ -103,6 +109,23 @@ class _Planner:
                 tensor.settle()
             if name in segment.rounded:
                 tensor.round_to_floats()
+
+    def _retrace(self, wanted: str) -> Tensor:
+        """Traces the calls that it comes from again, on pinned sizes."""
+        if wanted in self._retraced:
+            return self._retraced[wanted]
+        needed, calls = {wanted}, []
+        for name, call in reversed(self._retraceable.items()):
+            if name in needed and name not in self._retraced:
+                needed.update(call.node.inputs)
+                calls.append(call)
+        for call in reversed(calls):
+            operands = [self._tensor(name).pinned() if name else None for name in call.node.inputs]
+            for name, tensor in zip(call.node.outputs, call.trace(operands), strict=False):
+                self._retraced[name] = tensor
+                if name in self._segment.shared or name in self._segment.rounded:
+                    tensor.round_to_floats()
+        return self._retraced[wanted]
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -115,10 +138,30 @@ def _follows_from_sizes(x: Tensor) -> bool:
     return x.follows_from_sizes or x.elements is not None
 
 
-def _pin_value(example: Example, index: int, shape: tuple[int, ...], pinned_values: dict[int, bytes]) -> Array:
-    Trace.current().scope.note_pin()
-    pinned_values[index] = example.values[index]
-    return example.value(index).reshape([int(size) for size in shape])
+def _is_constant(x: Tensor) -> bool:
+    return (x.codes if isinstance(x, Dequantized) else x).value is not None
+
+
+def _depend_on_sizes_alone(operands: list[Tensor | None]) -> bool:
+    """Whether some depend on open sizes, and none on anything else."""
+    varying = [x for x in operands if x and not _is_constant(x)]
+    return bool(varying) and all(x.retrace or _follows_from_sizes(x) for x in varying)
+
+
+@dataclass(frozen=True)
+class _InputValue:
+    example: Example
+    index: int
+    shape: Shape
+    pinned_values: dict[int, bytes]
+
+    def value(self) -> Array:
+        Trace.current().scope.note_pin()
+        self.pinned_values[self.index] = self.example.values[self.index]
+        return self.example.value(self.index).reshape([int(size) for size in self.shape])
+
+    def bound(self) -> float:
+        return math.inf
 
 
 def _declared(scope: SizeScope, size: int) -> int | tuple[int, int]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from exact8.kernels.view import View, inverse
 from exact8.numerics import Shape
+from exact8.plan.layout import is_identity
 from exact8.plan.memory import check_shape, check_size
 from exact8.plan.operations import Gathering
-from exact8.sizes import is_open, surely_at_least
+from exact8.sizes import is_open, same, surely_at_least
 
 from .quantized import Dequantized, same_quantization
 from .size_arithmetic import MAX_ELEMENTS
@@ -53,20 +54,28 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         index = [slice(start, start + x.shape[axis]) if at == axis else slice(None) for at in range(x.rank)]
         pieces.append((index, x))
         start += x.shape[axis]
-    return assemble(shape, pieces, _joint_order(parts))
+    order, is_guarded = _joint_order(parts, axis)
+    result = assemble(shape, pieces, order)
+    if not is_guarded:
+        Trace.current().unguarded_layouts.add(result.stored().ref.buffer)
+    return result
 
 
-def _joint_order(parts: Sequence[Tensor]) -> Sequence[int]:
-    """That of the largest part. A decoder's past may be longer or shorter than what it gains, and needs one plan."""
+def _joint_order(parts: Sequence[Tensor], axis: int) -> tuple[Sequence[int], bool]:
+    """That of the largest part, and whether that is certain.
+
+    A decoder's past may be longer or shorter than what it gains, and needs one plan.
+    """
     if is_open(*[x.size for x in parts]):
         trace, orders = Trace.current(), [list(x.natural_order()) for x in parts]
-        if orders.count(orders[0]) == len(orders):
-            return orders[0]
+        if (is_alike := orders.count(orders[0]) == len(orders)) and is_identity(orders[0]):
+            return orders[0], True
         innermost = {order[-1] for order in orders}
         if len(innermost) == 1 and not trace.guards_layouts and surely_at_least(parts[0].shape[innermost.pop()], 2):
-            trace.has_unguarded_layout = True
-            return orders[0]
-    return max(parts, key=lambda x: x.size).natural_order()
+            return orders[0], is_alike and all(surely_at_least(x.shape[axis], 2) for x in parts)
+        if is_alike and all(x.shape[axis] != 1 for x in parts):
+            return orders[0], True
+    return max(parts, key=lambda x: x.size).order_for_growing([axis]), True
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -91,7 +100,7 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
             start = index + length if index < 0 else index
             return x.along(axis, slice(start, start + 1)).reshape(shape)
 
-    trace, order = Trace.current(), list(x.plain().natural_order())
+    trace, order = Trace.current(), list(x.plain().order_for_growing([] if same(indices.size, 1) else [axis]))
     source, place = x.plain().dense(order), order.index(axis)
     outer, inner = source.shape[:place], source.shape[place + 1 :]
     out = trace.allocate(x.dtype, (*outer, *indices.shape, *inner))

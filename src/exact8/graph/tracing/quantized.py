@@ -36,6 +36,8 @@ class Varying:
     least: float
     """With `most`, bounds on the magnitudes that are not 0."""
     most: float
+    exact: Callable[[], Array] | None = None
+    """Gives the numbers, and pins the sizes."""
 
     __array_ufunc__ = None
 
@@ -44,12 +46,14 @@ class Varying:
         return self.values.shape
 
     def __add__(self, other: Reals) -> Varying:
-        return Varying(self.values + _operand(other), 0.0, self.most + _magnitudes(other)[1])
+        most = self.most + _magnitudes(other)[1]
+        return Varying(self.values + _operand(other), 0.0, most, lambda: _exact(self) + _exact(other))
 
     __radd__ = __add__
 
     def __mul__(self, factor: float) -> Varying:
-        return Varying(self.values * factor, self.least * abs(factor), self.most * abs(factor))
+        least, most = self.least * abs(factor), self.most * abs(factor)
+        return Varying(self.values * factor, least, most, lambda: _exact(self) * factor)
 
     def __truediv__(self, unit: Array | float) -> Varying:
         least, most = _magnitudes(np.asarray(unit))
@@ -61,6 +65,14 @@ Reals: TypeAlias = Array | Varying
 
 def _operand(reals: Reals) -> Tensor | Array:
     return reals.values if isinstance(reals, Varying) else reals
+
+
+def _exact(reals: Reals | None) -> Array:
+    if isinstance(reals, Varying):
+        assert reals.exact, "every bias has it"
+        return reals.exact()
+    assert reals is not None
+    return reals
 
 
 def _rounded(reals: Reals) -> Tensor | Array:
@@ -102,6 +114,8 @@ class Affine:
         """Whether every factor is a normal float32."""
         factors = [_magnitudes(scale / unit) for _, scale in self.parts]
         fits_bias = self.bias is None or _magnitudes(self.bias / unit)[1] <= FLOAT32_MAX
+        if not fits_bias and isinstance(self.bias, Varying):
+            fits_bias = _magnitudes(_exact(self.bias) / unit)[1] <= FLOAT32_MAX
         return bool(fits_bias and all(least >= SMALLEST_NORMAL and most <= FLOAT32_MAX for least, most in factors))
 
 
@@ -254,6 +268,12 @@ def affine_of(x: Tensor) -> Affine | None:
 
 def real_values(x: Tensor) -> Reals | None:
     """In float64, if they follow from constants and sizes. Open sizes must not change how a sum is rounded."""
+
+    def exact() -> Array:
+        return _exact(real_values(x.pinned()))
+
+    if x.derivation or x.sizes is not None:
+        return Varying(x.to(np.float64), 0.0, x.derivation.bound() if x.derivation else math.inf, exact)
     if isinstance(x, Dequantized):
         if x.scale.value is None or x.zero_point.value is None:
             return None
@@ -261,16 +281,20 @@ def real_values(x: Tensor) -> Reals | None:
             if not x.codes.follows_from_sizes:
                 return None
             values = (x.codes.to(np.float64) - x.zero_point.value) * x.scale.value
-            return Varying(values, 0.0, 2.0 ** (8 * x.codes.dtype.itemsize) * float(_magnitudes(x.scale.value)[1]))
+            return Varying(values, 0.0, dequantized_bound(x.codes.dtype, x.scale.value), exact)
         return np.asarray((x.codes.value.astype(np.float64) - x.zero_point.value) * x.scale.value)
+    x = x.pinned()
     if isinstance(x, Scaled) and x.affine and len(x.affine.parts) == 1 and not x.affine.is_clamped:
         ((steps, scale),), bias = x.affine.parts, x.affine.bias
         if steps.value is None or isinstance(scale, Varying):
             return None
         total: Reals = steps.value * scale + (np.zeros(()) if bias is None else bias)
         return total
-    value = x.pinned().value
-    return None if value is None else value.astype(np.float64)
+    return None if x.value is None else x.value.astype(np.float64)
+
+
+def dequantized_bound(codes: DType, scale: Array) -> float:
+    return 2.0 ** (8 * codes.itemsize) * float(_magnitudes(scale)[1])
 
 
 def on_codes(x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:

@@ -10,7 +10,8 @@ from exact8.jit import F32, Type
 from exact8.kernels.formula.terms import accumulator, row_value
 from exact8.kernels.rows.normalization import Normalize, RowKernel, Softmax
 from exact8.kernels.rows.reduction import Reduction
-from exact8.kernels.view import View, inverse, settle_unit_axes
+from exact8.kernels.view import View, inverse
+from exact8.plan.layout import settle_moved_axes
 from exact8.plan.operations import AxisReduction, RowNormalization
 
 from .tensor import FLOAT32, Tensor, apply, require
@@ -24,8 +25,9 @@ def reduce(x: Tensor, axes: Collection[int], reduction: Reduction) -> Tensor:
         items = [x.along(0, slice(index, index + 1)) for index in range(x.size)]
         if x.dtype.kind != "f" and x.dtype.itemsize >= 4:
             return functools.reduce(functools.partial(apply, reduction.value), items)
-    if x.dtype.kind == "f" and len(axes) > 1 and reduction in (Reduction.SUM, Reduction.PRODUCT):
-        _settle_layout(x)
+    follows_layout = x.dtype.kind == "f" and reduction in (Reduction.SUM, Reduction.PRODUCT)
+    if follows_layout and len(axes) > 1:
+        settle_moved_axes(x.shape, x.natural_order())
     order = list(x.natural_order())
     places = [place for place, axis in enumerate(order) if axis in axes]
     if not places or places[-1] - places[0] >= len(places):  # They must adjoin in memory.
@@ -33,21 +35,14 @@ def reduce(x: Tensor, axes: Collection[int], reduction: Reduction) -> Tensor:
         places = list(range(x.rank - len(axes), x.rank))
     start, end = (places[0], places[-1] + 1) if places else (x.rank, x.rank)
     source = x.dense(order)
+    if follows_layout and trace.has_unguarded_layout(source.ref):
+        raise LayoutMattersError
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     out = trace.allocate(reduction.accumulator(Type.of(x.dtype)).dtype, shape, order)
     if out.size:
         sizes = math.prod(source.shape[:start]), math.prod(source.shape[start:end]), math.prod(source.shape[end:])
         trace.add(AxisReduction(View.dense(source.ref, x.dtype, sizes), reduction, out.ref))
     return Tensor.of(out)
-
-
-def _settle_layout(x: Tensor) -> None:
-    """The order of a float sum follows the layout, which must therefore be what fixed sizes would give."""
-    if Trace.current().has_unguarded_layout:
-        raise LayoutMattersError
-    order = list(x.natural_order())
-    in_place = next((place for place, axis in enumerate(order) if place != axis), x.rank)
-    settle_unit_axes(x.shape[in_place:])
 
 
 def softmax(x: Tensor, axis: int, *, log: bool = False) -> Tensor:

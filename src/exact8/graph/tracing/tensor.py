@@ -9,9 +9,9 @@ some kernel needs another.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,7 +21,7 @@ from exact8.kernels.formula import operations  # noqa: F401  Registers what form
 from exact8.kernels.formula.terms import Term, linearize
 from exact8.kernels.view import View, inverse
 from exact8.numerics import Array, DType, Shape
-from exact8.plan.layout import is_identity, order_of_largest
+from exact8.plan.layout import is_identity, order_of_largest, settle_moved_axes
 from exact8.plan.memory import SizeTable, check_shape, check_size
 from exact8.plan.operations import Elementwise, Stage, Staged
 from exact8.runtime import Ref
@@ -48,6 +48,16 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
+class Derivation(Protocol):
+    """The elements of a tensor that follows from sizes."""
+
+    def value(self) -> Array:
+        """Computes them now, which pins the sizes."""
+
+    def bound(self) -> float:
+        """On their magnitudes, for all sizes. It may be infinite."""
+
+
 class Tensor:
     value: Array | None = None
     """The elements, if they are known while planning."""
@@ -57,8 +67,9 @@ class Tensor:
     """The elements, if they are a few numbers of which some are open. See `size_arithmetic`."""
     follows_from_sizes = False
     """Whether it would have a `value` if no size were open."""
-    derivation: Callable[[], Array] | None = None
-    """Computes that value now, which pins the sizes."""
+    derivation: Derivation | None = None
+    retrace: Callable[[], Tensor] | None = None
+    """If it follows from sizes and dequantized constants: gives what fixed sizes would, and pins them."""
     _view: View | None = None
     _term: Term | None = None
     _cost = 0
@@ -149,7 +160,9 @@ class Tensor:
         """A constant if it follows from sizes, and otherwise itself."""
         if self.sizes is not None:
             return Tensor.constant(size_arithmetic.pinned(self.sizes, self.dtype))
-        return Tensor.constant(self.derivation()) if self.derivation else self
+        if self.derivation:
+            return Tensor.constant(self.derivation.value())
+        return self.retrace() if self.retrace else self
 
     def plain(self) -> Tensor:
         """The same elements, without what a subclass knows about their structure."""
@@ -222,6 +235,14 @@ class Tensor:
             return range(self.rank)
         views = linearize(self._term)[1] if self._term else [self.stored()]
         return order_of_largest(views, self.shape)
+
+    def order_for_growing(self, axes: Iterable[int]) -> Sequence[int]:
+        """Its natural order, for a result that is longer along these axes."""
+        order = self.natural_order()
+        if is_identity(order) or not is_open(*self.shape) or all(self.shape[axis] != 1 for axis in axes):
+            return order
+        settle_moved_axes(self.shape, order)
+        return self.natural_order()
 
     def transpose(self, axes: Sequence[int]) -> Tensor:
         if is_identity(axes):
@@ -331,6 +352,8 @@ def apply(operation: str, *operands: TensorOrValue, dtype: DType | None = None, 
 
     if any(x.sizes is not None for x in inputs) and (folded := _on_sizes(operation, inputs, result)):
         return folded
+    if any(x.follows_from_sizes for x in inputs):
+        _settle_would_be_constants(inputs)
     for x in inputs:
         is_repeated = x._cost > _MAX_REPEATED_COST and not same_shape(x.shape, result.shape)
         is_rival = x._producer and result._producer and (x._producer, *x._order) != (result._producer, *result._order)
@@ -341,6 +364,15 @@ def apply(operation: str, *operands: TensorOrValue, dtype: DType | None = None, 
     result._term = Term(operation, Type.of(result.dtype), tuple([x.term() for x in inputs]))
     result._cost = 1 + sum([x._cost for x in inputs])
     return result
+
+
+def _settle_would_be_constants(inputs: list[Tensor]) -> None:
+    """With fixed sizes they would be arrays, and have a say in the result's layout."""
+    pending = [x for x in inputs if x.follows_from_sizes and x.is_pending and x.rank > 1]
+    others = [x for x in inputs if not x.follows_from_sizes and x.elements is None]
+    if pending and not any(x._producer for x in others) and not all(is_identity(x.natural_order()) for x in others):
+        for x in pending:
+            x.settle()
 
 
 def _on_sizes(operation: str, inputs: list[Tensor], result: Tensor) -> Tensor | None:

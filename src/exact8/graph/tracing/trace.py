@@ -12,7 +12,8 @@ import numpy as np
 
 from exact8.isa import Isa
 from exact8.plan.form import Form
-from exact8.runtime import Slabs
+from exact8.plan.operations import AxisReduction, Elementwise, Gathering, RangeQuantization
+from exact8.runtime import Ref, Slabs
 
 T = TypeVar("T")
 
@@ -41,7 +42,9 @@ class Trace(Form):
     def __init__(self, resources: ModelResources, *, guards_layouts: bool = False) -> None:
         super().__init__()
         self.isa, self.resources, self.guards_layouts = resources.isa, resources, guards_layouts
-        self.has_unguarded_layout = False
+        self.unguarded_layouts: set[int] = set()
+        """The buffers that fixed sizes might lay out in another order."""
+        self._followed = 0
 
     @staticmethod
     def current() -> Trace:
@@ -55,6 +58,16 @@ class Trace(Form):
                 yield
         finally:
             _current.reset(token)
+
+    def has_unguarded_layout(self, ref: Ref) -> bool:
+        """Whether it is one of `unguarded_layouts`, or may have taken its order from one."""
+        unguarded = self.unguarded_layouts
+        for operation in self.operations[self._followed :] if unguarded else ():
+            keeps_order = isinstance(operation, Elementwise | Gathering | AxisReduction | RangeQuantization)
+            if keeps_order and any(source.buffer in unguarded for source in operation.reads()):
+                unguarded.update([result.buffer for result in operation.writes()])
+        self._followed = len(self.operations)
+        return ref.buffer in unguarded
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Computed once for the model. The key must cover everything that the result depends on."""
