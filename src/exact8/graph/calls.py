@@ -38,7 +38,7 @@ class Call:
         arguments: list[Any] = list(inputs)
         for position in self.value_positions:
             tensor = arguments[position]
-            is_open = tensor.sizes is not None and self.operator.takes_open_sizes(position) and tensor.dtype.kind != "f"
+            is_open = tensor.sizes is not None and self.operator.takes_open_sizes(position, tensor.dtype)
             arguments[position] = tensor.sizes if is_open else tensor.pinned().value
         return self._call(arguments)
 

@@ -21,13 +21,15 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from exact8.numerics import Array
+from exact8.numerics import Array, DType
 
 from .model import Graph, Node, quoted
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 Sizes: TypeAlias = Array
+SizesOrReals: TypeAlias = Array
+"""As `Sizes`, and also floats that follow from open sizes."""
 
 _NOT_ATTRIBUTES = ("opset", "outputs")
 _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
@@ -65,8 +67,8 @@ class Operator:
     def by_value(self, position: int) -> bool:
         return self._annotation(position).startswith(("Array", "Sizes"))
 
-    def takes_open_sizes(self, position: int) -> bool:
-        return self._annotation(position).startswith("Sizes")
+    def takes_open_sizes(self, position: int, dtype: DType) -> bool:
+        return self._annotation(position).startswith("SizesOrReals" if dtype.kind == "f" else "Sizes")
 
     def _annotation(self, position: int) -> str:
         return str(self.inputs[min(position, len(self.inputs) - 1)].annotation) if self.inputs else ""

@@ -13,8 +13,8 @@ from exact8.numerics import MAX_RANK, Array
 from exact8.plan.memory import check_size
 from exact8.sizes import is_open, same
 
-from ..registry import Quantizations, Sizes, operator
-from ..tracing import movement
+from ..registry import Quantizations, Sizes, SizesOrReals, operator
+from ..tracing import movement, size_arithmetic
 from ..tracing.tensor import INT64, Tensor, broadcast_shapes, normalize_axis
 
 
@@ -158,10 +158,18 @@ def constant_of_shape(shape: Sizes, *, value: Array | None = None) -> Tensor:
 
 
 @operator("Range")
-def range_(start: Sizes, limit: Sizes, delta: Array, *, stash_type: int = 1) -> Tensor:
+def range_(start: SizesOrReals, limit: SizesOrReals, delta: Array, *, stash_type: int = 1) -> Tensor:
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise ValueError("delta is 0")
+    if any(map(size_arithmetic.has_open, (start, limit))) and not is_open(first, end):
+        low, high, stride = map(size_arithmetic.whole, (first, end, step))
+        if delta.dtype.kind == "f" and low is not None and high is not None and stride is not None:
+            count = -((low - high) // stride)
+            offsets = Tensor.counting(count if count >= 0 else 0).to(delta.dtype) * float(step)
+            return offsets + (Tensor.constant(low, delta.dtype) if is_open(low) else float(first))
+        start, limit = (size_arithmetic.pinned(each, delta.dtype) for each in (start, limit))
+        first, end = start.item(), limit.item()
     if delta.dtype.kind != "f" and is_open(first, end):
         count = -((first - end) // step)
         return Tensor.counting(count if count >= 0 else 0, first, step).to(delta.dtype)

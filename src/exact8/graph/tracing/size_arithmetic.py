@@ -94,6 +94,16 @@ def wrapped(size: int, dtype: DType) -> int:
     return size if low <= size <= high else (int(size) - low) % (high - low + 1) + low
 
 
+def whole(item: Any) -> int | None:
+    """The integer that a float equals, if it is a small one or was cast from a size. Other open floats give None."""
+    if isinstance(item, _Real):
+        is_cast = item.steps == 1 and item.recipe[0] in (np.float32, np.float64)
+        size = next(iter(item.sizes.values())) if is_cast else None
+    else:
+        size = int(item) if item % 1 == 0 else None
+    return size if size is not None and -(2**24) <= size <= 2**24 else None
+
+
 def _where(condition: bool, a: Any, b: Any) -> Any:
     return a if condition else b
 

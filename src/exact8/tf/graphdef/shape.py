@@ -9,7 +9,8 @@ import numpy as np
 from exact8.graph.operators import indexing, padding
 from exact8.graph.operators import shape as standard
 from exact8.graph.operators.shape import integers, scalar
-from exact8.graph.registry import Sizes, operator
+from exact8.graph.registry import Sizes, SizesOrReals, operator
+from exact8.graph.tracing.size_arithmetic import boxed
 from exact8.graph.tracing.tensor import Tensor, normalize_axis
 from exact8.kernels.view import picked
 from exact8.numerics import Array
@@ -63,7 +64,7 @@ def fill(dims: Sizes, value: Tensor) -> Tensor:
 
 
 @operator("tf.Range")
-def range_(start: Sizes, limit: Sizes, delta: Array) -> Tensor:
+def range_(start: SizesOrReals, limit: SizesOrReals, delta: Array) -> Tensor:
     return standard.range_(start, limit, delta)
 
 
@@ -143,13 +144,16 @@ def unpack(x: Tensor, *, num: int, axis: int = 0) -> list[Tensor]:
 @operator("tf.Split")
 def split(split_dim: Array, x: Tensor, *, num_split: int) -> list[Tensor]:
     axis = normalize_axis(scalar("split_dim", split_dim), x.rank)
-    return standard.split(x, np.full(num_split, x.shape[axis] // num_split), axis=axis, outputs=num_split)
+    return standard.split(x, boxed([x.shape[axis] // num_split] * num_split), axis=axis, outputs=num_split)
 
 
 @operator("tf.SplitV")
-def split_v(x: Tensor, size_splits: Array, split_dim: Array, *, num_split: int) -> list[Tensor]:
+def split_v(x: Tensor, size_splits: Sizes, split_dim: Array, *, num_split: int) -> list[Tensor]:
     axis = normalize_axis(scalar("split_dim", split_dim), x.rank)
-    sizes = np.where(size_splits == -1, x.shape[axis] - size_splits.sum() - 1, size_splits)
+    sizes = size_splits
+    if sizes.ndim == 1 and sizes.dtype.kind in "iO":
+        rest = x.shape[axis] - sum(given := sizes.tolist()) - 1
+        sizes = boxed([rest if size == -1 else size for size in given])
     return standard.split(x, sizes, axis=axis, outputs=num_split)
 
 

@@ -20,6 +20,7 @@ from exact8.kernels.conv.window import MAX_GEOMETRY
 from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
 from exact8.numerics import INT32_MAX, Array, Shape
+from exact8.sizes import same_shape
 
 from .numbers import at_most, both, less
 
@@ -85,7 +86,7 @@ class Contraction:
             total = total - zero_point * self.weights.shape[-2]
         for axis, slide in enumerate(self.slides):
             total = total.reshape((*total.shape[:axis], 1, *total.shape[axis:]))
-            if any(slide.padding):
+            if not same_shape(slide.padding, (0, 0)):
                 inside = _taps_inside(slide, self.x.shape[1 + axis])
                 total = total * inside.reshape(inside.shape + (1,) * (total.rank - axis - 2))
             total = _summed(total, axis + 1)
