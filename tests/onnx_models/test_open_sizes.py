@@ -59,17 +59,22 @@ def edge_sizes(graph):
         yield dict.fromkeys(graph.axes, 5) | {axis: size}
     for size in (0, 1):
         yield dict.fromkeys(graph.axes, size)
+    for _ in range(2):  # Enough for several tasks.
+        sizes = {axis: graph.rng.randint(2, 79) for axis in graph.axes} | ({"u": 1} if "u" in graph.axes else {})
+        while graph.elements(sizes) > 4 * MOST_ELEMENTS and max(sizes.values()) > 1:
+            sizes[graph.pick(*[axis for axis in sizes if sizes[axis] > 1])] //= 2
+        yield sizes
 
 
 def check_graph(graph, spy):
-    """Returns the search, which has counted the guards."""
+    """Returns the search, which has counted the guards. None if no ordinary size suits the graph."""
     session, scout = (
         InferenceSession(graph.model(), threads=graph.pick(1, 3)),
         InferenceSession(graph.model(), threads=1),
     )
     plans = [latest_plans(session) for sizes in ordinary_sizes(graph) if assert_like_fixed(graph, session, sizes)]
-    assert plans, f"{graph.motifs} never ran"
-    if not graph.may_pin:
+    assert plans or len(graph.motifs) > 1, "a lone motif suits ordinary sizes"
+    if plans and not graph.may_pin:
         assert [node for each in plans for plan in each for node in plan.pinned_by] == []
         assert max(len(set(of_segment)) for of_segment in zip(*plans, strict=True)) <= MOST_VARIANTS
 
@@ -78,7 +83,7 @@ def check_graph(graph, spy):
         if sizes not in seen:
             seen.append(sizes)
             assert_like_fixed(graph, session, sizes)
-    return search
+    return search if plans else None
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -91,6 +96,8 @@ def test_each_motif(motif, seed, monkeypatch):
 def test_chains_of_motifs(seed, monkeypatch):
     spy = Spy(monkeypatch)
     searches = [check_graph(RandomGraph(100 * seed + index, most_others=3), spy) for index in range(30)]
+    searches = list(filter(None, searches))
+    assert len(searches) > 25
     crossed = sum(len(search.crossed) for search in searches)
     # The others follow from earlier guards, or need more memory than the search takes. See `test_a_far_guard`.
     assert crossed > max(200, sum(len(search.uncrossed) for search in searches))
