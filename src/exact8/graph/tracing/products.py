@@ -10,12 +10,8 @@ import numpy as np
 
 from exact8.kernels.formula.stages import bias_fits_int32
 from exact8.kernels.formula.terms import Term
-from exact8.kernels.matmul.packing import (
-    MANY_ROWS,
-    PackedWeights,
-    multiplier_for_any_weights,
-    pack_weights,
-)
+from exact8.kernels.matmul.multipliers import PackedWeights, multiplier_for_any_weights
+from exact8.kernels.matmul.packing import MANY_ROWS, pack_weights
 from exact8.kernels.matmul.product import Integers, Product
 from exact8.kernels.view import View
 from exact8.numerics import INT32_MAX, Array, DType, Shape, round_up
