@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -66,6 +67,7 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
+@functools.cache
 def limits(dtype: DType) -> tuple[int, int]:
     info = np.iinfo(dtype)
     return int(info.min), int(info.max)

@@ -10,7 +10,7 @@ from exact8.isa import Isa
 from exact8.jit import Kernel, Target
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import CACHE_LINE, SCRATCH_HEADER
-from exact8.sizes import maximum
+from exact8.sizes import derived, maximum
 
 # Handing a task to another core costs a few cache misses, and its data has to follow it.
 _MIN_TASK_CYCLES = 8_000
@@ -42,5 +42,9 @@ def task_size(items: int, work_each: int, work_a_cycle: int, threads: int) -> in
     """How many items to put in one task, given a rough cost. At least 1."""
     if threads == 1:
         return maximum(items, 1)
-    least = ceil_div(_MIN_TASK_CYCLES * work_a_cycle, maximum(work_each, 1))
-    return maximum(ceil_div(items, threads * _TASKS_PER_THREAD), maximum(least, 1))
+    return derived(_shared_task_size, items, work_each, work_a_cycle, threads, least=1)
+
+
+def _shared_task_size(items: int, work_each: int, work_a_cycle: int, threads: int) -> int:
+    worthwhile = ceil_div(_MIN_TASK_CYCLES * work_a_cycle, max(work_each, 1))
+    return max(ceil_div(items, threads * _TASKS_PER_THREAD), worthwhile, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import numbers
 import reprlib
@@ -90,11 +91,17 @@ def as_array(name: str, value: Any) -> Array:
 
 def tensor(name: str, value: TensorLike, dtypes: Sequence[DType], ranks: range = range(MAX_RANK + 1)) -> TensorInfo:
     described = value if isinstance(value, TensorInfo) else as_array(name, value)
-    info = TensorInfo(described.shape, as_dtype(name, described.dtype, dtypes))
+    info = _known_info(described.shape, as_dtype(name, described.dtype, dtypes))
     if len(info.shape) not in ranks:
         wanted = _one_of(ranks) if len(ranks) < 3 else f"from {ranks[0]} to {ranks[-1]}"
         raise ValueError(f"{name} must have {wanted} dimensions, but has shape {info.shape}")
     return within_limit(name, info)
+
+
+@functools.lru_cache(256)
+def _known_info(shape: Shape, dtype: DType) -> TensorInfo:
+    """A call checks each array several times."""
+    return TensorInfo(shape, dtype)
 
 
 def within_limit(name: str, info: TensorInfo) -> TensorInfo:
@@ -201,12 +208,14 @@ def quantization(name: str, value: object, info: TensorInfo, axis: int | None, *
 
 def snapshot(options: _Options) -> _Options:
     """A copy of checked options that shares nothing with the caller. Not every array-like can copy itself."""
-    copied = copy.copy(options)
+    copied = object.__new__(type(options))
     for name, value in vars(options).items():
         if isinstance(value, Quantization):
             vars(copied)[name] = snapshot(value)
         else:
-            vars(copied)[name] = copy.deepcopy(np.asarray(value) if name.endswith(("scale", "zero_point")) else value)
+            vars(copied)[name] = (
+                np.array(np.asarray(value)) if name.endswith(("scale", "zero_point")) else copy.deepcopy(value)
+            )
     return copied
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Sequence
 
 from exact8.numerics import round_up
-from exact8.sizes import maximum, typical
+from exact8.sizes import derived, typical
 
 from .records import CACHE_LINE
 
@@ -43,7 +42,7 @@ def lay_out(sizes: Sequence[int], uses: Sequence[Iterable[int]]) -> tuple[list[i
 
 def largest(sizes: Iterable[int]) -> int:
     """Of sizes that may be open, and that mostly repeat. 0 if there are none."""
-    return functools.reduce(maximum, {id(size): size for size in sizes}.values(), 0)
+    return derived(max, 0, 0, *{id(size): size for size in sizes}.values(), least=0)
 
 
 def physical_memory() -> int:

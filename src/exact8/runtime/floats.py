@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from exact8 import jit
@@ -53,10 +54,15 @@ class _SwitchControl(Kernel):
         (_restore if self.restores else _save_and_reset)(self.architecture, saved)
 
 
+@functools.cache
+def _switches() -> list[Callable[..., None]]:
+    return [jit.function(_SwitchControl(jit.host_architecture(), restores)) for restores in (False, True)]
+
+
 @contextlib.contextmanager
 def default_floats() -> Iterator[None]:
     """The same for Python and NumPy, which compute the kernels' constants."""
-    reset, restore = (jit.function(_SwitchControl(jit.host_architecture(), restores)) for restores in (False, True))
+    reset, restore = _switches()
     saved = ctypes.byref(ctypes.c_int64())
     reset(saved)
     try:

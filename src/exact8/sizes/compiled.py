@@ -43,7 +43,7 @@ class SizeFunction:
         function, arguments = self._atoms[index].function, [*map(_spelled, self._atoms[index].arguments)]
         if function is floor_or_zero:
             return "({}) // ({})".format(*arguments)
-        if function is min or function is max:  # A call would take longer than all the rest.
+        if function in (min, max) and len(arguments) == 2:  # A call would take longer than all the rest.
             return "x if (x := {}) {} (y := {}) else y".format(arguments[0], "<>"[function is max], arguments[1])
         self._names[f"f{index}"] = function
         return f"f{index}({', '.join(arguments)})"

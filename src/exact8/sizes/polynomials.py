@@ -28,6 +28,8 @@ def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
 
 
 def leading(polynomial: Polynomial) -> Monomial:
+    if len(polynomial) == 1:
+        return next(iter(polynomial))
     return max(polynomial, key=lambda monomial: (len(monomial), monomial[::-1]))
 
 

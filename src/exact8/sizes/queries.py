@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from .expression import OpenSize
-from .scope import SizeScope, example_of
+from .scope import UNBOUNDED, SizeScope, example_of
 
 
 def _scope(a: int, b: int) -> SizeScope | None:
@@ -57,10 +57,15 @@ def typical(size: int) -> int:
     return size.scope.typical(size) if type(size) is OpenSize else size
 
 
-def derived(function: Callable[..., int], *sizes: int) -> int:
-    """What a pure function of integers gives. Each new shape calls it, so it must be quick and never raise."""
-    scope = next((size.scope for size in sizes if type(size) is OpenSize), None)
-    return scope.apply(function, sizes) if scope else function(*sizes)
+def derived(function: Callable[..., int], *sizes: int, least: int = -UNBOUNDED) -> int:
+    """What a pure function of integers gives, which is never under `least`.
+
+    Each new shape calls it, so it must be quick and never raise. It suits tuning, whose results nothing compares.
+    """
+    for size in sizes:
+        if type(size) is OpenSize:
+            return size.scope.apply(function, sizes, (least, UNBOUNDED))
+    return function(*sizes)
 
 
 def one_if_at_least(a: int, b: int) -> int:

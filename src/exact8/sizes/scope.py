@@ -15,8 +15,7 @@ Relation: TypeAlias = Literal["==", "!=", "<=", ">="]
 Bounds: TypeAlias = tuple[int, int]
 
 # Past these a product stays unexpanded, and a bound counts as none.
-_MAX_TERMS, _MAX_DEGREE, _HUGE = 64, 8, 1 << 512
-_UNBOUNDED = -_HUGE, _HUGE
+_MAX_TERMS, _MAX_DEGREE, UNBOUNDED = 64, 8, 1 << 512
 _TYPICAL_SIZE = 32
 
 
@@ -107,7 +106,7 @@ class SizeScope:
         if self.subject not in self.pinned_by:
             self.pinned_by.append(self.subject)
 
-    def apply(self, function: Callable[..., int], arguments: tuple[int, ...], bounds: Bounds = _UNBOUNDED) -> int:
+    def apply(self, function: Callable[..., int], arguments: tuple[int, ...], bounds: Bounds) -> int:
         """A size that a pure function gives, for any arguments."""
         key = (function, *map(_key, arguments))
         if key not in self._applied:
@@ -123,16 +122,21 @@ class SizeScope:
 
     def typical(self, size: int) -> int:
         """Its value when no open axis is 0 or 1."""
-        atoms = self.atoms
-        return sum([c * math.prod([atoms[atom].typical for atom in m]) for m, c in _terms(self.resolve(size)).items()])
+        size, atoms = self.resolve(size), self.atoms
+        if type(size) is not OpenSize:
+            return size
+        return sum([c * math.prod([atoms[atom].typical for atom in m]) for m, c in size.terms.items()])
 
     def bounds(self, size: int) -> Bounds:
         size = self.resolve(size)
         if not isinstance(size, OpenSize):
             return size, size
         if size.serial not in self._bounds:
-            part, factor, constant = self._split(size)
-            low, high = sorted(bound * factor + constant for bound in self._bounds_of_part(part))
+            low, high = self._interval(size)
+            terms, factor, constant = polynomials.primitive(size.terms)
+            part = self._sizes.get(frozenset(terms.items()))
+            if part is not None and part.serial in self._part_bounds:
+                low, high = sorted(bound * factor + constant for bound in self._bounds_of_part(part))
             self._bounds[size.serial] = low, high
         return self._bounds[size.serial]
 
@@ -167,7 +171,7 @@ class SizeScope:
 
     def _new_atom(self, atom: Atom, bounds: Bounds) -> OpenSize:
         self.atoms.append(atom)
-        self._atom_bounds.append((max(bounds[0], -_HUGE), min(bounds[1], _HUGE)))
+        self._atom_bounds.append((max(bounds[0], -UNBOUNDED), min(bounds[1], UNBOUNDED)))
         size = self._size({(len(self.atoms) - 1,): 1})
         assert isinstance(size, OpenSize)
         return size
@@ -179,20 +183,23 @@ class SizeScope:
         return self._size(polynomials.add(_terms(a), _terms(b), -1))
 
     def _multiply(self, a: int, b: int) -> int:
-        first, second = _terms(a), _terms(b)
+        if type(a) is not OpenSize or type(b) is not OpenSize:
+            size, factor = (a, b) if type(a) is OpenSize else (b, a)
+            return self._size({monomial: c * factor for monomial, c in _terms(size).items()}) if factor else 0
+        first, second = a.terms, b.terms
         degrees = [max(map(len, terms), default=0) for terms in (first, second)]
-        if min(degrees) and (len(first) * len(second) > _MAX_TERMS or sum(degrees) > _MAX_DEGREE):
+        if len(first) * len(second) > _MAX_TERMS or sum(degrees) > _MAX_DEGREE:
             return self.apply(operator.mul, (a, b), _product(self.bounds(a), self.bounds(b)))
         return self._size(polynomials.multiply(first, second))
 
     def _floor_divide(self, a: int, b: int) -> int:
-        if self.is_equal(b, 0):
+        if b == 0:
             raise ZeroDivisionError("a size is divided by 0")
-        if self.is_less(b, 0):
+        if b < 0:
             return self.floor_divide(-a, -b)
-        if (exact := self.quotient(a, b)) is not None:
-            return exact
         if isinstance(b, OpenSize):
+            if (exact := self.quotient(a, b)) is not None:
+                return exact
             least, most = self.bounds(b)
             ends = [bound // divisor for bound in self.bounds(a) for divisor in (max(least, 1), most)]
             return self.apply(floor_or_zero, (a, b), (min(ends), max(ends)))
@@ -258,14 +265,17 @@ class SizeScope:
         assert isinstance(part, OpenSize)
         return part, factor, constant
 
-    def _bounds_of_part(self, part: OpenSize) -> Bounds:
+    def _interval(self, size: OpenSize) -> Bounds:
         low = high = 0
-        for monomial, coefficient in part.terms.items():
+        for monomial, coefficient in size.terms.items():
             term = coefficient, coefficient
             for atom in monomial:
                 term = _product(term, self._atom_bounds[atom])
             low, high = low + term[0], high + term[1]
-        known = self._part_bounds.get(part.serial)
+        return low, high
+
+    def _bounds_of_part(self, part: OpenSize) -> Bounds:
+        (low, high), known = self._interval(part), self._part_bounds.get(part.serial)
         return (max(low, known[0]), min(high, known[1])) if known else (low, high)
 
     def _guard(self, part: OpenSize, relation: Relation, number: int) -> None:

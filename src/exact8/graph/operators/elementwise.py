@@ -123,7 +123,7 @@ def maximum(first: Tensor, *others: Tensor) -> Tensor:
     return functools.reduce(functools.partial(apply, "maximum"), others, first)
 
 
-@operator("Where", elementwise=True)
+@operator("Where", elementwise=True, only_picks=True)
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     require(BOOL, condition)
     require(a.dtype, b)

@@ -70,7 +70,7 @@ def one_hot(indices: Tensor, depth: Array, values: Tensor, *, axis: int = -1) ->
     return apply("where", is_on, values[[slice(1, 2)]], values[[slice(1)]], mixed=True)
 
 
-@operator("Trilu")
+@operator("Trilu", only_picks=True)
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     if x.rank < 2:
         raise ValueError(f"its input has shape {x.shape}, and must hold matrices")
@@ -81,7 +81,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     return apply("where", is_kept, x, 0, mixed=True)
 
 
-@operator("Tile")
+@operator("Tile", only_picks=True)
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     counts = integers("repeats", repeats)
     if len(counts) != x.rank or any(count < 0 for count in counts):

@@ -38,7 +38,7 @@ def distinct_axes(axes: Array, rank: int) -> list[int]:
     return normalized
 
 
-@operator("Identity", elementwise=True, keeps_codes=Quantizations.ANY)
+@operator("Identity", elementwise=True, keeps_codes=Quantizations.ANY, only_picks=True)
 def identity(x: Tensor) -> Tensor:
     return x
 
@@ -53,7 +53,7 @@ def size_of(x: Tensor) -> Tensor:
     return Tensor.constant(x.size, INT64)
 
 
-@operator("Reshape", keeps_codes=Quantizations.PER_TENSOR)
+@operator("Reshape", keeps_codes=Quantizations.PER_TENSOR, only_picks=True)
 def reshape(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Tensor:
     sizes = [
         x.shape[axis] if not allowzero and not _is_size_of(x, axis, size) and size == 0 else size
@@ -74,13 +74,13 @@ def _is_size_of(x: Tensor, axis: int, size: int) -> bool:
     return axis < x.rank and same(x.shape[axis], size)
 
 
-@operator("Flatten", keeps_codes=Quantizations.PER_TENSOR)
+@operator("Flatten", keeps_codes=Quantizations.PER_TENSOR, only_picks=True)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator("Squeeze", keeps_codes=Quantizations.PER_TENSOR)
+@operator("Squeeze", keeps_codes=Quantizations.PER_TENSOR, only_picks=True)
 def squeeze(x: Tensor, axes: Array | None = None) -> Tensor:
     removed = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else distinct_axes(axes, x.rank)
     if any(x.shape[axis] != 1 for axis in removed):
@@ -88,7 +88,7 @@ def squeeze(x: Tensor, axes: Array | None = None) -> Tensor:
     return x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in removed))
 
 
-@operator("Unsqueeze", keeps_codes=Quantizations.PER_TENSOR)
+@operator("Unsqueeze", keeps_codes=Quantizations.PER_TENSOR, only_picks=True)
 def unsqueeze(x: Tensor, axes: Array) -> Tensor:
     sizes = list(x.shape)
     for axis in sorted(distinct_axes(axes, x.rank + axes.size)):
@@ -96,7 +96,7 @@ def unsqueeze(x: Tensor, axes: Array) -> Tensor:
     return x.reshape(tuple(sizes))
 
 
-@operator("Transpose", keeps_codes=Quantizations.ANY)
+@operator("Transpose", keeps_codes=Quantizations.ANY, only_picks=True)
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     axes = range(x.rank)[::-1] if perm is None else perm
     if sorted(axes) != list(range(x.rank)):
@@ -104,12 +104,12 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return x.transpose(axes)
 
 
-@operator("Expand")
+@operator("Expand", only_picks=True)
 def expand(x: Tensor, shape: Sizes) -> Tensor:
     return x.plain().broadcast_to(broadcast_shapes([x.shape, tuple(integers("shape", shape))]))
 
 
-@operator("Slice")
+@operator("Slice", only_picks=True)
 def slice_(x: Tensor, starts: Sizes, ends: Sizes, axes: Array | None = None, steps: Array | None = None) -> Tensor:
     index = [slice(None)] * x.rank
     along = distinct_axes(np.arange(starts.size) if axes is None else axes, x.rank)
@@ -141,12 +141,12 @@ def split(x: Tensor, split: Sizes | None = None, *, axis: int = 0, num_outputs: 
     return [x.along(axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False)]
 
 
-@operator("Concat")
+@operator("Concat", only_picks=True)
 def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     return movement.concatenate([first, *others], normalize_axis(axis, first.rank))
 
 
-@operator("Gather", takes_codes=Quantizations.PER_TENSOR)
+@operator("Gather", takes_codes=Quantizations.PER_TENSOR, only_picks=True)
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return movement.gather(x, indices, normalize_axis(axis, x.rank))
 

@@ -21,11 +21,6 @@ from ..tracing.trace import ModelResources
 
 _SHAPE_LIKE = 32
 """Constants up to this size are compared by content, and larger ones by identity."""
-_PICKING = frozenset({
-    "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Trilu",
-    "Unsqueeze", "Where",
-})  # fmt: skip
-"""Operators that give only elements of their inputs, and zeros."""
 
 
 class Folder:
@@ -109,9 +104,9 @@ class _Derivation:
                 bounds.append(dequantized_bound(operands[0].dtype, operands[1].value))
             elif node.op == "ConstantOfShape":
                 bounds.append(np.abs(node.attributes.get("value", 0.0)).max())
-            elif node.op not in _PICKING:
+            elif not deferred.call.operator.only_picks:
                 return math.inf
-            for x in operands if node.op in _PICKING else ():
+            for x in operands if deferred.call.operator.only_picks else ():
                 if x.dtype.kind == "f" and isinstance(x.derivation, _Derivation):
                     pending.append(x.derivation.source)
                 elif x.dtype.kind == "f":

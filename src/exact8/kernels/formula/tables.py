@@ -13,6 +13,7 @@ from exact8.isa import Isa
 from exact8.jit import F32, I32, U8
 from exact8.numerics import Array
 from exact8.runtime import Program
+from exact8.sizes import is_open
 
 from ..view import View
 from .elementwise import elementwise_step
@@ -62,7 +63,10 @@ def _cost(terms: dict[Term, int]) -> int:
 
 
 def _is_constant(term: Term) -> bool:
-    return term.operation != "index" and term.view is not None and term.view.shape == () and term.view.ref.buffer == 0
+    view = term.view
+    if view is None or term.operation == "index":
+        return False
+    return not view.shape and view.ref.buffer == 0 and not is_open(view.ref.offset)
 
 
 def _span(term: Term) -> _Span | None:

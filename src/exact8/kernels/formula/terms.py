@@ -126,15 +126,15 @@ Instruction: TypeAlias = tuple[str, Type, tuple[int, ...]]
 def in_order(result: Term) -> dict[Term, int]:
     """Each term once, after its inputs."""
     positions: dict[Term, int] = {}
-
-    def visit(term: Term) -> None:
-        for source in term.inputs:
-            if source not in positions:
-                visit(source)
-        positions[term] = len(positions)
-
-    visit(result)
+    _visit(result, positions)
     return positions
+
+
+def _visit(term: Term, positions: dict[Term, int]) -> None:
+    for source in term.inputs:
+        if source not in positions:
+            _visit(source, positions)
+    positions[term] = len(positions)
 
 
 def linearize(result: Term) -> tuple[tuple[Instruction, ...], list[View]]:

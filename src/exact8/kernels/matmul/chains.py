@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,7 +74,10 @@ def plan_chains(isa: Isa, panels: Array, shape: Shape, depth: int, rows: int, ri
     levels = []
     for (length, cost), next_cost in zip(costs.items(), [*list(costs.values())[1:], rival_cost], strict=True):
         limits = _chain_limits(isa, panels, shape, length)
-        deviation = min(_MOST_OF_LIMIT * math.sqrt(np.median(limits) * 2 / min(length, depth)), _MOST_DEVIATION)
+        deviation = min(
+            _MOST_OF_LIMIT * math.sqrt(statistics.median(limits.ravel().tolist()) * 2 / min(length, depth)),
+            _MOST_DEVIATION,
+        )
         allowances = allowance(rival_cost - centre_cost - cost), allowance(_NEXT_LEVEL_PENALTY * (next_cost - cost))
         levels.append(Level(length, *allowances, int(256 * deviation), Ref.to(limits)))
     most = max(level.allowance for level in levels)
@@ -83,8 +87,10 @@ def plan_chains(isa: Isa, panels: Array, shape: Shape, depth: int, rows: int, ri
 def _pair_limits(isa: Isa, panels: Array, shape: Shape) -> Array:
     depth, channels = shape[1], _VECTORS * isa.lanes
     largest = panels[: math.prod(shape)].reshape(-1, depth * channels).max(0, initial=1)
-    largest = largest.reshape(-1, channels, 2, 2).max((1, 3)).ravel().astype(np.uint16)
-    return np.pad(np.uint16(I16.limits[1]) // largest, (0, GROUP * isa.lanes))
+    by_channel = np.ascontiguousarray(np.maximum(largest[::2], largest[1::2]).reshape(-1, channels, 2).swapaxes(0, 1))
+    limits = np.zeros(depth // 2 + GROUP * isa.lanes, np.uint16)
+    limits[: depth // 2] = I16.limits[1] // by_channel.max(0).ravel().astype(np.uint16)
+    return limits
 
 
 def _chain_limits(isa: Isa, panels: Array, shape: Shape, length: int) -> Array:

@@ -74,13 +74,16 @@ class Corrections(NamedTuple):
 def estimate_groups(dot: Dot, weights: Array) -> float:
     """About how many groups each channel of int8 weights [channels, K] needs."""
     channels, depth = weights.shape
-    padded = np.zeros((channels, round_up(depth, dot.depth)), np.int16)
-    padded[:, :depth] = weights
-    members = padded.reshape(-1, dot.chain, 2, 2).transpose(1, 3, 0, 2).reshape(2 * dot.chain, channels, -1)
-    sums = np.stack([np.maximum(members, 0).sum(0, np.int16), -np.minimum(members, 0).sum(0, np.int16)])
-    excess = np.maximum(sums - _SAFE_SUM, 0)
+    magnitudes = np.zeros((channels, 2, round_up(depth, dot.depth)), np.int8)  # The positive weights', and the others'.
+    np.maximum(weights, 0, out=magnitudes[:, 0, :depth])
+    np.subtract(magnitudes[:, 0, :depth], weights, out=magnitudes[:, 1, :depth])
+    # NumPy is slow along short axes, so neighbours are added as the halves of wider integers.
+    pairs = magnitudes.reshape(channels, -1).view(np.uint16)
+    groups = ((pairs & 0xFF) + (pairs >> 8)).view(np.uint32)
+    sums = functools.reduce(np.add, [groups[:, link :: dot.chain] for link in range(dot.chain)]).view(np.uint16)
+    excess = np.maximum(sums, _SAFE_SUM) - _SAFE_SUM
     # A group closes when it is full or when the next correction would pass the bound, so it is seldom either.
-    by_count, by_size = np.count_nonzero(excess, axis=(0, 2)) / _GROUP, excess.sum((0, 2)) / (1.5 * _SAFE_SUM)
+    by_count, by_size = np.minimum(excess, 1).sum(1, np.uint32) / _GROUP, excess.sum(1, np.uint32) / (1.5 * _SAFE_SUM)
     return float(np.ceil(np.maximum(by_count, by_size) + np.minimum(by_count, by_size) / 8).mean())
 
 

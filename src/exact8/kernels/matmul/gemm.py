@@ -16,12 +16,12 @@ from exact8.jit import I32, I64, Kernel, Pointer, Target, Value, loop, when
 from exact8.numerics import ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read
 from exact8.runtime.records import record_bytes
-from exact8.sizes import maximum, minimum, one_if_at_least, same
+from exact8.sizes import derived, same
 
 from ..base import scratch_offsets, task_size
 from ..conv.window import CopyPatches, Patches
 from ..formula.elementwise import Evaluator, Tile, evaluate
-from .multipliers import ROW_MULTIPLE, ColumnBlock, Multiplier, PackedWeights, RowBlock, RowSupply
+from .multipliers import ROW_MULTIPLE, ColumnBlock, Multiplier, RowBlock, RowSupply
 from .operands import Activations, Planes, RightOperand, plane_at
 
 _MAX_BLOCK_ROWS = 128
@@ -123,11 +123,11 @@ def gemm_step(
         pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
     rows = planes.most_rows
-    block_rows = _block_rows(rows, row_bytes, planes.number, weights, threads)
-    row_blocks, blocks = ceil_div(rows, block_rows), ceil_div(weights.columns, width)
-    block_work = block_rows * (row_bytes + 16) * width
-    task_blocks = minimum(blocks, task_size(planes.number * row_blocks * blocks, block_work, 32, threads))
-    column_tasks = ceil_div(blocks, task_blocks)
+    copies, multiple = multiplier.row_blocking(weights)
+    shape = rows, planes.number, weights.columns
+    block_rows = derived(_block_rows, *shape, copies * row_bytes, multiple, threads, least=1)
+    task_columns = derived(_task_columns, *shape, block_rows, row_bytes, width, threads, least=1)
+    row_blocks, column_tasks = ceil_div(rows, block_rows), ceil_div(weights.columns, task_columns)
 
     padded_rows = round_up(block_rows, max(isa.lanes, ROW_MULTIPLE))
     sizes = _Scratch(
@@ -154,7 +154,7 @@ def gemm_step(
         weights=weights.panels,
         block_rows=block_rows,
         row_blocks=row_blocks,
-        task_columns=ceil_div(blocks, column_tasks) * width,
+        task_columns=task_columns,
         column_tasks=column_tasks,
         scratch=_Scratch(*offsets),
         output=output,
@@ -164,14 +164,21 @@ def gemm_step(
     return Step(Gemm(multiplier), (arguments, plan), tasks, end, products, constant_bytes)
 
 
-def _block_rows(rows: int, row_bytes: int, planes: int, weights: PackedWeights, threads: int) -> int:
+def _block_rows(rows: int, planes: int, columns: int, row_bytes: int, multiple: int, threads: int) -> int:
     """As many rows as the cache holds, evened out over the blocks."""
-    copies, multiple = weights.multiplier.row_blocking(weights)
-    most = minimum(_MAX_BLOCK_ROWS, maximum(32, _BLOCK_BYTES // maximum(copies * row_bytes, 1) // 32 * 32))
-    blocks = ceil_div(rows, most)
+    most = min(_MAX_BLOCK_ROWS, max(32, _BLOCK_BYTES // max(row_bytes, 1) // 32 * 32))
+    blocks = max(ceil_div(rows, most), 1)
     # Threads that split the columns each prepare the same rows, and threads that split the rows each read
     # the same weights. Share whichever is smaller.
-    if threads > 1:
-        splits_rows = one_if_at_least(threads - 1, planes) * one_if_at_least(rows * 4, weights.columns)
-        blocks = round_up(blocks, 1 + (threads - 1) * splits_rows)
-    return minimum(rows, round_up(ceil_div(rows, blocks), multiple))
+    if planes < threads and rows * 4 >= columns:
+        blocks = round_up(blocks, threads)
+    return max(min(rows, round_up(ceil_div(rows, blocks), multiple)), 1)
+
+
+def _task_columns(
+    rows: int, planes: int, columns: int, block_rows: int, row_bytes: int, width: int, threads: int
+) -> int:
+    """Whole blocks of `width` columns, evened out over the tasks."""
+    blocks = max(ceil_div(columns, width), 1)
+    most = task_size(planes * ceil_div(rows, block_rows) * blocks, block_rows * (row_bytes + 16) * width, 32, threads)
+    return ceil_div(blocks, ceil_div(blocks, most)) * width
