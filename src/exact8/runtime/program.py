@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,12 +113,12 @@ class Program:
         if self._tables[0].buffer or self._tables[1].buffer:
             words = self._template.copy()
             words[self._open_words] = np.array([values[place] for place in self._in_words], np.int64)[self._choices]
-        steps, offsets = self._tables
+        address = 0 if words is None else address_of(words)
+        steps, places = (Ref(0, address + ref.offset, ref.owner) if ref.buffer else ref for ref in self._tables)
         threads = max(1, min(self._threads, most_tasks))
         fields = ProgramRecord(
-            steps, self._step_count, threads, scratch_offset, scratch_stride, offsets, self._temporary_count,
-            self._given,
-        )  # fmt: skip
+            steps, self._step_count, threads, scratch_offset, scratch_stride, places, self._temporary_count, self._given
+        )
         return BoundProgram(fields, words)
 
     def _link(self) -> None:
@@ -154,15 +155,9 @@ class BoundProgram:
         """`words` are its copy of the open records."""
         self._words, self._address = words, 0 if words is None else address_of(words)
         self.nbytes = 0 if words is None else words.nbytes
-        steps, offsets = (
-            Ref(0, self._address + ref.offset, ref.owner) if ref.buffer else ref
-            for ref in (fields.steps, fields.temporary_places)
-        )
-        self._fields = fields if words is None else fields._replace(steps=steps, temporary_places=offsets)
-        self._record, self._threads = Ref.record(self._fields), fields.threads
+        self._fields, self._record, self._threads = fields, Ref.record(fields), fields.threads
         self._workspace_bytes = fields.scratch_offset + fields.scratch_stride * fields.threads
-        self._pack_buffers = struct.Struct(f"{fields.given_count}Q").pack
-        self._run = jit.function(RunProgram(jit.host_architecture()))
+        self._pack_buffers, self._run = _entry(fields.given_count)
 
     def run(self, arrays: Iterable[Array] = (), timings: list[float] | None = None) -> None:
         """The caller has checked that each array is what the steps take it for.
@@ -195,6 +190,12 @@ class BoundProgram:
             start = time.perf_counter()
             self._run(record.offset, given, workspace.offset, POOL.address)
             timings.append(time.perf_counter() - start)
+
+
+@functools.lru_cache
+def _entry(buffers: int) -> tuple[Callable[..., bytes], Callable[..., None]]:
+    """What packs this many addresses, and the scheduler."""
+    return struct.Struct(f"{buffers}Q").pack, jit.function(RunProgram(jit.host_architecture()))
 
 
 def _room_to_grow(size: int) -> int:
