@@ -51,9 +51,7 @@ class Codes:
 
     @property
     def reach(self) -> int:
-        """The largest magnitude of `code - zero_point`."""
-        low, high = self.limits
-        return max(int(self.zero_point.max(initial=low)) - low, high - int(self.zero_point.min(initial=high)))
+        return reach(self.dtype, self.zero_point)
 
 
 class Span(NamedTuple):
@@ -71,6 +69,21 @@ class Span(NamedTuple):
 def limits(dtype: DType) -> tuple[int, int]:
     info = np.iinfo(dtype)
     return int(info.min), int(info.max)
+
+
+def reach(dtype: DType, zero_point: Array) -> int:
+    """The largest magnitude of `code - zero_point`."""
+    low, high = limits(dtype)
+    return max(int(zero_point.max(initial=low)) - low, high - int(zero_point.min(initial=high)))
+
+
+def sum_bound(names: str, terms: int, a_reach: int, b_reach: int) -> int:
+    """The largest magnitude that a sum of this many products can have, if int32 holds it."""
+    bound = terms * a_reach * b_reach
+    if bound > INT32_MAX:
+        most = INT32_MAX // (a_reach * b_reach)
+        raise ValueError(f"{names} make sums of {terms} products, and more than {most} could overflow int32")
+    return bound
 
 
 def ceil_div(count: int, size: int) -> int:

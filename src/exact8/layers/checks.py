@@ -17,7 +17,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from exact8.numerics import (
     FLOAT32_MAX,
     FLOAT32_TINIEST,
-    INT32_MAX,
     MAX_ELEMENTS,
     MAX_RANK,
     Array,
@@ -222,12 +221,3 @@ def snapshot(options: _Options) -> _Options:
 def fits_float32(names: str, values: Array) -> None:
     if (np.abs(values) > FLOAT32_MAX).any():
         raise ValueError(f"{names} is too large for float32")
-
-
-def sum_bound(names: str, terms: int, a: Codes, b: Codes) -> int:
-    """The largest magnitude that a sum of this many products can have, if int32 holds it."""
-    bound = terms * a.reach * b.reach
-    if bound > INT32_MAX:
-        most = INT32_MAX // (a.reach * b.reach)
-        raise ValueError(f"{names} make sums of {terms} products, and more than {most} could overflow int32")
-    return bound

@@ -6,7 +6,7 @@ import functools
 import math
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from exact8.isa import Isa, current_isa
 from exact8.kernels.conv.convolution import ConvolutionWeights, pack_convolution
-from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Window
+from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Slide, Window
 from exact8.kernels.formula import stages
 from exact8.kernels.formula.terms import Term
-from exact8.numerics import Array, Codes, Quantization
+from exact8.numerics import Array, Codes, Quantization, sum_bound
 from exact8.plan.operations import Convolution, Stage
 from exact8.runtime import Ref
 
@@ -112,7 +112,7 @@ class Conv2D(OutputOptions):
         weight_codes = checks.quantization("weight_quant", self.weight_quant, weights, -1)
         bias_values, added = check_bias(bias, channels), self._check_summand(summand, result)
 
-        bound = checks.sum_bound("x and weights", math.prod(weights.shape[:3]), x_codes, weight_codes)
+        bound = sum_bound("x and weights", math.prod(weights.shape[:3]), x_codes.reach, weight_codes.reach)
         scale = x_codes.scale * weight_codes.scale
         check_headroom(
             output, scale, bound + (added.codes.reach * added.codes.scale / scale if added else 0), bias_values
@@ -151,20 +151,19 @@ def _check_window(
     """The window and the height and width of its result."""
     if 0 in weights.shape[:2]:
         raise ValueError(f"weights must be at least 1 x 1, but has shape {weights.shape}")
-    window = Window(
-        (weights.shape[0], weights.shape[1]), _pair("strides", strides, 1), _pair("dilations", dilations, 1)
-    )
+    slides = list(map(Slide, weights.shape[:2], _pair("strides", strides, 1), _pair("dilations", dilations, 1)))
     if not isinstance(padding, str):
-        vertical, horizontal = _two("padding", padding)
-        window = replace(window, padding=(_pair("padding", vertical, 0), _pair("padding", horizontal, 0)))
+        sides = [_pair("padding", side, 0) for side in _two("padding", padding)]
+        slides = [slide._replace(padding=side) for slide, side in zip(slides, sides, strict=True)]
     elif checks.choice("padding", padding.upper(), ("VALID", "SAME")) == "SAME":
-        window = replace(window, padding=(window.same_padding(0, x.shape[1]), window.same_padding(1, x.shape[2])))
-    if (sides := window.result_sides(x.shape[1:3])) is None:
+        slides = list(map(Slide.padded_same, slides, x.shape[1:3]))
+    window = Window(*slides)
+    if (size := window.result_sides(*x.shape[1:3])) is None:
         raise ValueError(
-            f"weights spans {window.span(0)} x {window.span(1)} pixels, "
+            f"weights spans {window.y.span} x {window.x.span} pixels, "
             f"which does not fit in x of shape {x.shape} with its padding"
         )
-    return window, sides
+    return window, size
 
 
 def _two(name: str, value: Any) -> Sequence[Any]:

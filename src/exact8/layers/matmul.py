@@ -15,7 +15,7 @@ from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.packing import pack_weights
 from exact8.kernels.matmul.product import Product
 from exact8.kernels.view import View
-from exact8.numerics import MAX_RANK, Array, Codes, Quantization, Shape, row_count
+from exact8.numerics import MAX_RANK, Array, Codes, Quantization, Shape, row_count, sum_bound
 from exact8.plan.operations import MatrixProduct, Stage
 from exact8.runtime import argument
 
@@ -98,7 +98,7 @@ class MatMul(OutputOptions):
         result, output = self._check_output((*batch, *[rows] * has_rows, *[columns] * has_columns))
         if output.codes:
             output = replace(output, codes=_with_unit_axes(output.codes, has_rows, has_columns))
-        bias_values, bound = check_bias(bias, columns), checks.sum_bound("a and b", depth, a_codes, b_codes)
+        bias_values, bound = check_bias(bias, columns), sum_bound("a and b", depth, a_codes.reach, b_codes.reach)
         check_headroom(output, a_codes.scale * b_codes.scale, bound, bias_values)
         return _Problem(a_shape, b_shape, a_codes, b_codes, bias_values, bound, output, result)
 

@@ -16,7 +16,7 @@ from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.packing import pack_weights
 from exact8.kernels.matmul.product import Product
 from exact8.kernels.view import View
-from exact8.numerics import Array, Codes, Quantization, row_count
+from exact8.numerics import Array, Codes, Quantization, row_count, sum_bound
 from exact8.plan.operations import MatrixProduct, RowQuantization, Stage
 from exact8.runtime import argument, temporary
 
@@ -104,7 +104,7 @@ class HybridFullyConnected:
         if scale.size != 1 and scale.shape != (channels,):
             raise ValueError(f"weight_scale has shape {scale.shape}, but must be one number or {channels}")
         codes = checks.quantization("weight_scale", Quantization(scale), TensorInfo((channels,), INT8), -1)
-        checks.sum_bound("x and weights", depth, codes, codes)
+        sum_bound("x and weights", depth, codes.reach, codes.reach)
         output = stages.ResultFormat(x.dtype, low=0.0 if checks.flag("relu", self.relu) else -math.inf)
         result = checks.within_limit("the result", TensorInfo((*x.shape[:-1], channels), x.dtype))
         return _Problem(x, codes, check_bias(bias, channels, [x.dtype]), output, result)

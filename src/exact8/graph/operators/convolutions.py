@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from exact8.kernels.conv.window import Slide
 from exact8.kernels.view import picked
 from exact8.plan.memory import check_shape
 
@@ -17,7 +18,7 @@ from ..tracing.convolution import convolution
 from ..tracing.quantized import Dequantized
 from ..tracing.tensor import FLOAT32, Tensor, require
 from ..tracing.trace import Trace
-from ..tracing.windows import Slide, slides_of, window_of
+from ..tracing.windows import slides_of, window_of
 from .padding import surrounded
 
 

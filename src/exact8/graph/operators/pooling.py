@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from exact8.jit import Type
+from exact8.kernels.conv.window import Slide
 from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import INT32_MAX, Array, Shape
 from exact8.plan.memory import check_size
@@ -19,7 +20,7 @@ from ..registry import operator
 from ..tracing import reductions
 from ..tracing.quantized import Affine, Dequantized, Scaled, Varying
 from ..tracing.tensor import BOOL, FLOAT32, INT32, INT64, Tensor, apply, require
-from ..tracing.windows import Slide, pool, slides_of
+from ..tracing.windows import pool, slides_of
 
 
 def largest(x: Tensor, take: Callable[[Tensor, Reduction], Tensor]) -> Tensor:

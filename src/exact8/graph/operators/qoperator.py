@@ -89,7 +89,7 @@ def matmul_to_float(
     scales = per_column(a_scale), per_column(b_scale)
     if broadcast_shapes([sums.shape, *(x.shape for x in (*scales, bias) if x)]) != sums.shape:
         raise ValueError(f"its scales or bias do not fit a result of shape {sums.shape}")
-    return scale_sums(lambda _: sums, a.shape[-1] * left.reach * right.reach, scales, bias)
+    return scale_sums(lambda _: sums, left.sum_bound(right, a.shape[-1]), scales, bias)
 
 
 @operator("com.microsoft.DynamicQuantizeMatMul")

@@ -51,7 +51,7 @@ def convolution(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window,
     operands = IntegerOperand(x.codes, x.zero_point), IntegerOperand(weights.codes, weights.zero_point)
     scale = weights.scale.transpose(to_channels) if weights.scale.rank == x.rank else weights.scale
     sums = functools.partial(integer_convolution, *operands, window, groups)
-    bound = math.prod(weights.shape[1:]) * operands[0].reach * operands[1].reach
+    bound = operands[0].sum_bound(operands[1], math.prod(weights.shape[1:]))
     return products.scale_sums(sums, bound, (x.scale, scale), bias)
 
 
@@ -69,7 +69,7 @@ def integer_convolution(
         filters, zero_points = _filters_last(weights.codes), zero_point.value.astype(np.int64)
         contents = products.identity(weights.codes), products.contents(zero_point)
         packed: ConvolutionWeights = trace.remember(
-            ("convolution", *contents, groups, window.strides, window.dilations, images.dtype),
+            ("convolution", *contents, groups, *[slide[:3] for slide in window], images.dtype),
             lambda: pack_convolution(trace.isa, filters, zero_points, groups, window, images.dtype, _pixels(shape)),
         )
         sums, producer = packed.exact_sums(input_zero_point, bias), Convolution(images, window, padding, packed)

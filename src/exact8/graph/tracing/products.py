@@ -14,7 +14,7 @@ from exact8.kernels.matmul.multipliers import PackedWeights, multiplier_for_any_
 from exact8.kernels.matmul.packing import MANY_ROWS, pack_weights
 from exact8.kernels.matmul.product import Integers, Product
 from exact8.kernels.view import View
-from exact8.numerics import INT32_MAX, Array, DType, Shape, round_up
+from exact8.numerics import Array, DType, Shape, reach, round_up, sum_bound
 from exact8.plan.operations import WeightPacking
 from exact8.sizes import is_open, same
 
@@ -36,10 +36,11 @@ class IntegerOperand(NamedTuple):
     @property
     def reach(self) -> int:
         """The largest magnitude of a centred code."""
-        values, limits = self.zero_point.value, np.iinfo(self.codes.dtype)
-        if values is None or not values.size:
-            return 255
-        return max(int(values.max()) - limits.min, limits.max - int(values.min()))
+        values = self.zero_point.value
+        return 255 if values is None or not values.size else reach(self.codes.dtype, values)
+
+    def sum_bound(self, other: IntegerOperand, depth: int, names: str = "its operands") -> int:
+        return sum_bound(names, depth, self.reach, other.reach)
 
 
 def is_static(weights: Tensor) -> bool:
@@ -96,8 +97,7 @@ def check_codes(a: IntegerOperand, b: IntegerOperand, a_axes: Iterable[int], b_a
             )
         if _varies_along(zero_point, axes) or not _fits(zero_point.shape, codes.shape):
             raise ValueError(f"a zero point of shape {zero_point.shape} does not fit codes of shape {codes.shape}")
-    if depth * a.reach * b.reach > INT32_MAX:
-        raise ValueError(f"a sum of {depth} products could overflow int32")
+    a.sum_bound(b, depth)
 
 
 def varies(size: int) -> bool:

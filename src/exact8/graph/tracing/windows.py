@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from exact8.jit import Type
-from exact8.kernels.conv.window import MAX_GEOMETRY, Pair, Window
+from exact8.kernels.conv.window import MAX_GEOMETRY, Slide, Window
 from exact8.kernels.formula.terms import accumulator
 from exact8.kernels.rows.reduction import Reduction
 from exact8.kernels.view import View
@@ -20,22 +19,6 @@ from exact8.sizes import same
 
 from ..model import quoted
 from .tensor import Tensor
-
-
-class Slide(NamedTuple):
-    """A window's movement along one axis."""
-
-    taps: int
-    stride: int = 1
-    dilation: int = 1
-    padding: Pair = (0, 0)
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def out_size(self, size: int) -> int:
-        return (size + sum(self.padding) - self.span) // self.stride + 1
 
 
 def slides_of(
@@ -59,8 +42,8 @@ def slides_of(
     for axis, size in enumerate(x_shape[2:]):
         slide = Slide(taps[axis], strides[axis], dilations[axis])
         if auto_pad.startswith("SAME"):
-            padding = window_of([slide]).same_padding(1, size)
-            slide = slide._replace(padding=padding if auto_pad == "SAME_UPPER" else padding[::-1])
+            slide = slide.padded_same(size)
+            slide = slide if auto_pad == "SAME_UPPER" else slide._replace(padding=slide.padding[::-1])
         elif auto_pad != "VALID":
             slide = slide._replace(padding=(pads[axis], pads[rank + axis]))
         slides.append(slide)
@@ -70,13 +53,12 @@ def slides_of(
 def window_of(slides: Sequence[Slide]) -> Window:
     if len(slides) > 2:
         raise ValueError(f"it is supported in one and two spatial dimensions, not in {len(slides)}")
-    y, x = [Slide(1), *slides][-2:]
-    return Window((y.taps, x.taps), (y.stride, x.stride), (y.dilation, x.dilation), (y.padding, x.padding))
+    return Window(*[Slide(), *slides][-2:])
 
 
 def result_shape(x: Tensor, window: Window, channels: int) -> Shape:
     """With channels last."""
-    sizes = window.result_sides((1, *x.shape[2:])[-2:])
+    sizes = window.result_sides(*(1, *x.shape[2:])[-2:])
     if sizes is None:
         raise ValueError(f"its window does not fit in an input of shape {x.shape}")
     return (x.shape[0], *sizes[4 - x.rank :], channels)

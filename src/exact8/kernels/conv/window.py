@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,43 +40,51 @@ class Geometry(NamedTuple):
     x: Axis
 
 
-@dataclass(frozen=True)
-class Window:
-    """Each field is for the vertical axis and then the horizontal one."""
+class Slide(NamedTuple):
+    """A window's movement along one axis."""
 
-    taps: Pair = (1, 1)
-    strides: Pair = (1, 1)
-    dilations: Pair = (1, 1)
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: Pair = (0, 0)
 
-    def span(self, axis: int) -> int:
-        return (self.taps[axis] - 1) * self.dilations[axis] + 1
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
 
-    def same_padding(self, axis: int, size: int) -> Pair:
-        """Pads to an output of `ceil(size / stride)`. An odd pixel goes after."""
-        stride = self.strides[axis]
-        total = maximum((ceil_div(size, stride) - 1) * stride + self.span(axis) - size, 0)
-        return total // 2, total - total // 2
+    def out_size(self, size: int) -> int:
+        return (size + sum(self.padding) - self.span) // self.stride + 1
 
-    def out_size(self, axis: int, size: int) -> int:
-        return (size + sum(self.padding[axis]) - self.span(axis)) // self.strides[axis] + 1
+    def fits(self, size: int) -> bool:
+        """Any window fits an axis of 0, and gives no results."""
+        return self.out_size(size) >= 1 or not size
 
-    def result_sides(self, sides: Sequence[int]) -> Pair | None:
-        """For images of this height and width. None if it does not fit, though it does fit a side of 0."""
-        height, width = (self.out_size(axis, size) for axis, size in enumerate(sides))
-        if (height < 1 and sides[0]) or (width < 1 and sides[1]):
+    def padded_same(self, size: int) -> Slide:
+        """For an output of `ceil(size / stride)`. An odd pixel goes after."""
+        total = maximum((ceil_div(size, self.stride) - 1) * self.stride + self.span - size, 0)
+        return self._replace(padding=(total // 2, total - total // 2))
+
+    def over(self, size: int, stride_bytes: int) -> Axis:
+        return Axis(size, stride_bytes, self.out_size(size), self.taps, self.stride, self.dilation, self.padding[0])
+
+
+class Window(NamedTuple):
+    y: Slide = Slide()
+    x: Slide = Slide()
+
+    @property
+    def taps(self) -> Pair:
+        return self.y.taps, self.x.taps
+
+    def result_sides(self, height: int, width: int) -> Pair | None:
+        """None if it does not fit such images."""
+        if not (self.y.fits(height) and self.x.fits(width)):
             return None
-        return max(height, 0), max(width, 0)
+        return max(self.y.out_size(height), 0), max(self.x.out_size(width), 0)
 
     def over(self, images: View) -> Geometry:
-        y, x = (
-            Axis(
-                images.shape[1 + axis], images.strides[1 + axis], self.out_size(axis, images.shape[1 + axis]),
-                self.taps[axis], self.strides[axis], self.dilations[axis], self.padding[axis][0],
-            )
-            for axis in range(2)
-        )  # fmt: skip
-        return Geometry(images.strides[0], y, x)
+        (_, height, width, _), (image_bytes, line_bytes, pixel_bytes, _) = images.shape, images.strides
+        return Geometry(image_bytes, self.y.over(height, line_bytes), self.x.over(width, pixel_bytes))
 
 
 class Run(NamedTuple):

@@ -10,7 +10,8 @@ from exact8.graph.operators.pooling import taps_within
 from exact8.graph.tracing.movement import concatenate
 from exact8.graph.tracing.reductions import reduce
 from exact8.graph.tracing.tensor import INT8, INT32, INT64, UINT8, Tensor
-from exact8.graph.tracing.windows import Slide, pool
+from exact8.graph.tracing.windows import pool
+from exact8.kernels.conv.window import Slide
 from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
 from exact8.numerics import INT32_MAX, MAX_RANK, Array

@@ -15,11 +15,11 @@ from exact8.graph.tracing.products import IntegerOperand
 from exact8.graph.tracing.reductions import reduce
 from exact8.graph.tracing.tensor import INT32, Tensor
 from exact8.graph.tracing.trace import Trace
-from exact8.graph.tracing.windows import Slide, slides_of, window_of
-from exact8.kernels.conv.window import MAX_GEOMETRY
+from exact8.graph.tracing.windows import slides_of, window_of
+from exact8.kernels.conv.window import MAX_GEOMETRY, Slide
 from exact8.kernels.rows.reduction import Reduction
 from exact8.layers import checks
-from exact8.numerics import INT32_MAX, Array, Shape
+from exact8.numerics import Array, Shape
 from exact8.sizes import same_shape
 
 from .numbers import at_most, both, less
@@ -72,8 +72,7 @@ class Contraction:
             IntegerOperand(codes, Tensor.constant(0, codes.dtype) if zero is None else zero)
             for codes, zero in ((self.x, x_zero), (self.weights, weight_zero))
         )
-        if self.depth > (most := INT32_MAX // (x.reach * weights.reach)):
-            raise ValueError(f"{self.names} make sums of {self.depth} products, and over {most} could overflow int32")
+        x.sum_bound(weights, self.depth, self.names)
         if not self.slides:
             return integer_matmul(x, weights)
         x, weights = x._replace(codes=x.codes.transpose(TO_NCHW)), weights._replace(codes=self._filters_first())
@@ -109,7 +108,7 @@ def slides_over(
     mode = "SAME_UPPER" if is_same and not any(pads) else "NOTSET"
     slides = slides_of((1, 1, *sizes), taps, spatial("strides", strides), spatial("dilations", dilations), pads, mode)
     for slide, size in zip(slides, sizes, strict=True):
-        if slide.out_size(size) < 1 and size:
+        if not slide.fits(size):
             raise ValueError(f"{name} spans {slide.span} pixels, but input has {size + sum(slide.padding)}, padded")
     return slides
 
