@@ -1,6 +1,6 @@
 """Races exact8 against ONNX Runtime's default mode on shapes that a session has not seen.
 
-    python benchmarks/unseen.py --sentences TSV [--only minilm] [--rounds 3]
+    python benchmarks/unseen.py --sentences TSV [--only minilm] [--rounds 5]
 
 Each round has fresh sessions in a fresh process, and an earlier process has filled the kernel cache. The total
 includes the first run, but not making the session. dB is the median run's agreement with ONNX Runtime's exact mode.
@@ -135,7 +135,7 @@ def memory(sentences: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sentences", type=Path, required=True, help="the SST-2 validation set")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="only the rows with this in their title, in either case")
     options = parser.parse_args()
     if options.rounds < 1:

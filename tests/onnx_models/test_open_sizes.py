@@ -246,3 +246,9 @@ def test_a_far_guard(inputs, body, limit):
     """Sizes past these limits take another way, or are refused."""
     within, beyond = check_text(inputs, body, grid(t=(limit, limit + 1)))
     assert within not in (None, beyond)
+
+
+def test_attention_on_both_sides_of_its_limit():
+    body = "k = Transpose(x)  raw = MatMul(q, k)  p = Softmax(raw)  y = MatMul(p, x)"
+    plans = check_text("float[3, 64] q, float[t, 64] x", body, grid(t=(8192, 8193)))  # 4 MiB of keys and values.
+    assert [any(label.kernel.startswith("attention") for label in plan.labels) for plan in plans] == [True, False]
