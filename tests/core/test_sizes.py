@@ -86,3 +86,9 @@ def test_a_plain_number_pins_and_names_the_subject():
     assert list(range(size)) == [0, 1, 2, 3, 4]
     evaluate = SizeFunction(scope, [size + 1]).evaluate
     assert (evaluate(5), evaluate(6), scope.pinned_by) == ([6], None, ["culprit"])
+
+
+def test_a_sum_may_have_thousands_of_terms():
+    scope = SizeScope()
+    total = sum(scope.symbol(3, 0, 100) for _ in range(3200))
+    assert SizeFunction(scope, [2 * total + 1]).evaluate(*range(3200)) == [3200 * 3199 + 1]

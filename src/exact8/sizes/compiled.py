@@ -8,6 +8,9 @@ from typing import Any
 from .expression import OpenSize
 from .scope import SizeScope, floor_or_zero
 
+_MAX_CHAIN = 32
+"""Python's compiler recurses for each `+`."""
+
 
 class SizeFunction:
     """Its source holds only numbers and numbered names."""
@@ -52,7 +55,8 @@ class SizeFunction:
 def _spelled(size: int) -> str:
     if not isinstance(size, OpenSize):
         return str(int(size))
-    return " + ".join(
+    terms = [
         "*".join([str(coefficient)] * (coefficient != 1 or not monomial) + [f"a{atom}" for atom in monomial])
         for monomial, coefficient in size.terms.items()
-    )
+    ]
+    return " + ".join(terms) if len(terms) <= _MAX_CHAIN else f"sum([{', '.join(terms)}])"
