@@ -172,3 +172,23 @@ def test_weights_are_packed_alike_whatever_shape_comes_first(rng):
         m=codes(rng, S8, 64, 256) // 2,
     )
     assert kernels((1, 64, 1, 1)) == kernels((3, 64, 40, 40))
+
+
+def test_explain_names_such_a_node_inside_a_branch(rng):
+    session = InferenceSession(
+        parsed(
+            """main (bool c, float[n] x) => (float[n] y) {
+            r = Relu(x)
+            [choice] y = If<
+                then_branch = t () => (float[n] a) {
+                    s = Shape(r)  ones = ConstantOfShape<value = float[1] {1}>(s)
+                    [running] steps = CumSum(ones, zero)  a = Add(r, steps) },
+                else_branch = e () => (float[n] b) { b = Neg(r) }>(c) }""",
+            zero=np.int64(0),
+        )
+    )
+    session.run(None, {"c": np.array(True), "x": floats(rng, 4)})  # The branch learns that `r` varies.
+    for taken in (True, False):
+        steps = session.explain({"c": np.array(taken), "x": floats(rng, 5)})
+        blamed = [step.nodes for step in steps for remark in step.remarks if "'running' (CumSum) needs" in remark]
+        assert blamed == [("choice",)] * taken

@@ -100,7 +100,10 @@ class Engine:
         return outputs
 
     def _run_on_host(self, call: Call, arrays: dict[str, Array], timeline: Timeline | None) -> None:
-        start, node, constants = time.perf_counter(), call.node, self._graph.constants
+        node, constants = call.node, self._graph.constants
+        if timeline is not None:
+            call = _recording(node, branch := Timeline())
+        start = time.perf_counter()
         inputs = [arrays.get(name, constants.get(name)) for name in node.inputs]
         with default_floats():
             results = call.on_host(inputs)
@@ -111,7 +114,7 @@ class Engine:
                     like = self._declarations.get(node.inputs[0])
                     self._declarations[name] = _like_input(value.shape, np.shape(inputs[0]), like)  # type: ignore[arg-type]
         if timeline is not None:
-            timeline.add_host_call(node, time.perf_counter() - start)
+            timeline.add_host_call(node, time.perf_counter() - start, branch)
 
     def explain(self, feeds: Mapping[str, Array]) -> list[StepReport]:
         """Each step of a run on these feeds, with its least time over a few runs."""
@@ -132,9 +135,17 @@ class _Subgraph(Engine):
         inputs = [Port(name, None, shapes.get(name)) for name in captured]
         self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), resources)
 
-    def __call__(self, *captured: Array) -> list[Array]:
+    def __call__(self, *captured: Array, timeline: Timeline | None = None) -> list[Array]:
         arrays = [np.asarray(array, order="C") for array in captured]
-        return self.run({port.name: array for port, array in zip(self._graph.inputs, arrays, strict=True)})
+        feeds = {port.name: array for port, array in zip(self._graph.inputs, arrays, strict=True)}
+        return self.run(feeds, None, timeline)
+
+
+def _recording(node: Node, timeline: Timeline) -> Call:
+    """A call whose subgraphs add their steps to this timeline."""
+    branches = {name: value for name, value in node.attributes.items() if isinstance(value, _Subgraph)}
+    recording = {name: functools.partial(branch, timeline=timeline) for name, branch in branches.items()}
+    return Call(replace(node, attributes=node.attributes | recording))
 
 
 def _with_engines(node: Node, outer: Graph, resources: ModelResources) -> Node:

@@ -25,8 +25,11 @@ class Timeline:
     """Each with its seconds."""
     pinned_by: list[Node] = field(default_factory=list)
 
-    def add_host_call(self, node: Node, seconds: float) -> None:
-        self.steps.append((Label(node, "NumPy", "numpy", "this operator has no kernel"), Work(), seconds))
+    def add_host_call(self, node: Node, seconds: float, branch: Timeline) -> None:
+        """`branch` is what it did in a subgraph, which counts as part of this step."""
+        remarks = (*map(_PINS.format, branch.pinned_by), *(text for step in branch.steps for text in step[0].remarks))
+        label = Label(node, "NumPy", "numpy", "this operator has no kernel", tuple(dict.fromkeys(remarks)))
+        self.steps.append((label, Work(), seconds))
 
 
 @public
