@@ -192,3 +192,14 @@ def test_explain_names_such_a_node_inside_a_branch(rng):
         steps = session.explain({"c": np.array(taken), "x": floats(rng, 5)})
         blamed = [step.nodes for step in steps for remark in step.remarks if "'running' (CumSum) needs" in remark]
         assert blamed == [("choice",)] * taken
+
+
+def test_ranks_that_alternate_do_not_keep_sizes_fixed(rng, planned):
+    model = onnx.load_from_string(parsed("main (float[n] x) => (float[n] y) { y = Neg(x) }"))
+    for port in (*model.graph.input, *model.graph.output):
+        port.type.tensor_type.ClearField("shape")
+    session = InferenceSession(model)
+    for size in range(2, 20):
+        for x in (floats(rng, size), floats(rng, size, 3)):
+            assert_same(session.run(None, {"x": x})[0], -x)
+    assert len(planned) <= 3

@@ -97,13 +97,12 @@ class Variants:
         return variant, bound
 
     def _declare(self, name: str, shape: tuple[int, ...]) -> Declaration:
-        """An axis that was thought fixed is open from the first run in which it differs."""
-        declared = self._declarations.get(name)
-        if declared is None or len(declared) != len(shape):
-            declared = shape
-        pairs = zip(declared, shape, strict=True)
-        self._declarations[name] = tuple(None if isinstance(old, int) and old != size else old for old, size in pairs)
-        return self._declarations[name]
+        """An axis that was thought fixed is open from the first run in which it differs, or the rank does."""
+        declared = self._declarations.get(name, shape)
+        pairs = zip(declared if len(declared) == len(shape) else [None] * len(shape), shape, strict=True)
+        declared = tuple(None if isinstance(old, int) and old != size else old for old, size in pairs)
+        self._declarations[name] = declared
+        return declared
 
     def _plan_neighbours(self, variant: Variant, example: Example) -> None:
         """So that a warm service meets no new variant. Where a size is pinned, every shape would be one."""
