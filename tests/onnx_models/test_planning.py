@@ -1,5 +1,8 @@
 """What is planned and when: one plan for many shapes, only the wanted outputs, and memory only for what is stored."""
 
+import gc
+import weakref
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -203,3 +206,14 @@ def test_ranks_that_alternate_do_not_keep_sizes_fixed(rng, planned):
         for x in (floats(rng, size), floats(rng, size, 3)):
             assert_same(session.run(None, {"x": x})[0], -x)
     assert len(planned) <= 3
+
+
+def test_packed_weights_are_freed_with_the_session(rng):
+    gc.disable()
+    try:
+        session = InferenceSession(decoder(rng, merges_heads=False))
+        resources = weakref.ref(session._loaded.engine._resources)
+        del session
+        assert resources() is None
+    finally:
+        gc.enable()

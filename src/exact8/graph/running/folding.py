@@ -43,6 +43,10 @@ class Folder:
             tensor.settle()
         return self._results[key][0]
 
+    def close(self) -> None:
+        """Its tensors refer back to it, and that cycle would keep the model's packed weights."""
+        self._results.clear()
+
     def evaluate(self, call: Call, operands: Sequence[Tensor | None]) -> list[Array]:
         values = call.evaluate(self._resources, [x.pinned().value if x else None for x in operands])
         self.nbytes += sum([value.nbytes for value in values])

@@ -73,6 +73,9 @@ class _Planner:
                 plan = Plan(trace, trace.isa, trace.resources.threads)
         except INPUT_ERRORS as error:
             raise blame(trace.origin, error) from error
+        finally:
+            self._folder.close()
+            self._tensors.clear()  # Those that can be retraced refer to this planner.
         return Variant(plan, signature, pinned_values, relations, self._computed, self._known, self._folder.nbytes)
 
     def _add_inputs(self, example: Example, numbers: list[int], pinned_values: dict[int, bytes]) -> None:
