@@ -98,13 +98,39 @@ def test_a_size_that_the_run_computes_is_open(planned):
     assert len(planned) == 2  # One for each segment.
 
 
-def test_explain_names_the_node_that_needs_a_concrete_size(rng):
-    nodes = "r = Relu(x)  n = Shape(r)  ones = ConstantOfShape<value = float[1] {1}>(n)  {}  y = Add(r, steps)"
-    for middle, blamed in (("[running] steps = CumSum(ones, zero)", 1), ("steps = Neg(ones)", 0)):
-        model = Model(nodes.replace("{}", middle), x=floats(rng, 5), zero=np.int64(0))
-        remarks = [remark for step in model.session.explain(model.feeds) for remark in step.remarks]
-        assert [("'running' (CumSum) needs concrete sizes" in remark) for remark in remarks] == [True] * blamed
+@pytest.mark.parametrize(
+    ("middle", "remark"),
+    [
+        ("steps, places = TopK(ones, n)", "needs concrete sizes, so each new value of them is planned again"),
+        ("steps = CumSum(ones, zero)", "has NumPy compute a table for each new shape"),
+        ("steps = Neg(ones)", None),
+    ],
+)
+def test_explain_names_the_node_that_each_new_shape_pays_for(rng, middle, remark):
+    nodes = (
+        f"r = Relu(x) n = Shape(r) ones = ConstantOfShape<value = float[1] {{1}}>(n) [it] {middle} y = Add(r, steps)"
+    )
+    model = Model(nodes, x=floats(rng, 5), zero=np.int64(0))
+    remarks = [each for step in model.session.explain(model.feeds) for each in step.remarks]
+    assert [each.split(" ", 3)[1::2] for each in remarks] == ([["'it'", remark]] if remark else [])
+    model.check(*model.theirs())
+
+
+def test_a_mask_that_numpy_scatters_needs_one_plan(rng, planned):
+    """As exporters write assignments to slices. Only the last of the two results is needed as a table."""
+    nodes = """n = Shape(x)  count = Squeeze(n)  at = Range(zero, count, one)  places = Unsqueeze(at, last)
+        part = Slice(places, first, end, first, step)  blank = ConstantOfShape<value = float[1] {0.5}>(n)
+        ramp = CumSum(blank, zero)  updates = Slice(ramp, first, end, first, step)
+        mask = ScatterND(blank, part, updates)  y = Add(x, mask)"""
+    numbers = {"zero": 0, "one": 1, "last": [1], "first": [0], "end": [2**62], "step": [2]}
+    model = Model(nodes, x=floats(rng, 9), **{name: np.int64(value) for name, value in numbers.items()})
+    for length in range(3, 30):
+        model.feeds["x"] = floats(rng, length)
         model.check(*model.theirs())
+    remarks = [remark for step in model.session.explain(model.feeds) for remark in step.remarks]
+    assert len(remarks) == 1
+    assert "(ScatterND)" in remarks[0]
+    assert len(planned) <= 2  # The other is for a length of 1.
 
 
 def test_explain_says_why_attention_is_not_fused(rng):
@@ -185,15 +211,14 @@ def test_explain_names_such_a_node_inside_a_branch(rng):
             [choice] y = If<
                 then_branch = t () => (float[n] a) {
                     s = Shape(r)  ones = ConstantOfShape<value = float[1] {1}>(s)
-                    [running] steps = CumSum(ones, zero)  a = Add(r, steps) },
-                else_branch = e () => (float[n] b) { b = Neg(r) }>(c) }""",
-            zero=np.int64(0),
+                    [running] steps, places = TopK(ones, s)  a = Add(r, steps) },
+                else_branch = e () => (float[n] b) { b = Neg(r) }>(c) }"""
         )
     )
     session.run(None, {"c": np.array(True), "x": floats(rng, 4)})  # The branch learns that `r` varies.
     for taken in (True, False):
         steps = session.explain({"c": np.array(taken), "x": floats(rng, 5)})
-        blamed = [step.nodes for step in steps for remark in step.remarks if "'running' (CumSum) needs" in remark]
+        blamed = [step.nodes for step in steps for remark in step.remarks if "'running' (TopK) needs" in remark]
         assert blamed == [("choice",)] * taken
 
 

@@ -167,16 +167,16 @@ def test_endless_shapes_keep_one_plan_and_few_bindings(monkeypatch):
 
 
 PINNED = """n = Shape(x) square = Concat<axis=0>(n, n) ones = ConstantOfShape<value=float[1] {1}>(square)
-    mask = CumSum(ones, zero) y = MatMul(mask, x)"""
+    mask, places = TopK(ones, n) y = MatMul(mask, x)"""
 
 
 def test_kept_plans_are_bounded(monkeypatch):
     monkeypatch.setattr(variants, "KEPT_VARIANTS", 5)
     others = count_live(planner.Variant)
-    model = Model(PINNED, x=np.ones(1, np.float32), zero=np.int64(0))
+    model = Model(PINNED, x=np.ones(1, np.float32))
 
     def check(length):
-        np.testing.assert_array_equal(model.ours(x=np.ones(length, np.float32))[0], length * (1 + np.arange(length)))
+        np.testing.assert_array_equal(model.ours(x=np.ones(length, np.float32))[0], np.full(length, length))
 
     with ThreadPoolExecutor(4) as pool:  # Plans are dropped while others run them.
         list(pool.map(check, [*range(1, 30)] * 2))
@@ -187,12 +187,12 @@ def test_kept_plans_are_bounded(monkeypatch):
 
 def test_kept_masks_are_bounded(monkeypatch):
     monkeypatch.setattr(variants, "KEPT_FOLDED_BYTES", 1 << 20)
-    model = Model(PINNED, x=np.ones(1, np.float32), zero=np.int64(0))
+    model = Model(PINNED, x=np.ones(1, np.float32))
     model.ours(x=np.ones(255, np.float32))
     tracemalloc.start()
     try:
         for length in range(256, 296):
-            assert model.ours(x=np.ones(length, np.float32))[0][-1] == length * length
+            assert model.ours(x=np.ones(length, np.float32))[0][-1] == length
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
     finally:

@@ -18,7 +18,7 @@ from exact8.runtime import resolve_threads
 
 from .info import cpu_name
 from .models import model_path
-from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, Sizes
+from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, SizeOptions
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .peer import PeerError, differences, onnxruntime_call
 from .samples import batch_size, given_or_generated
@@ -32,7 +32,7 @@ _MAX_SECONDS = 600
 def bench(
     model: Model,
     inputs: Inputs = None,
-    sizes: Sizes = None,
+    sizes: SizeOptions = None,
     seed: Seed = 0,
     seconds: Annotated[float, typer.Option("--seconds", help="How long to measure.")] = 5,
     alone: Annotated[bool, typer.Option("--alone", help="Leave ONNX Runtime out.")] = False,

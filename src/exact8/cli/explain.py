@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from .models import model_path
-from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, Sizes
+from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, SizeOptions
 from .output import print_fields, print_json, print_wide_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
@@ -15,7 +15,7 @@ from .samples import given_or_generated
 def explain(
     model: Model,
     inputs: Inputs = None,
-    sizes: Sizes = None,
+    sizes: SizeOptions = None,
     seed: Seed = 0,
     *,
     data: DataOptions,

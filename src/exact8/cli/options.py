@@ -33,7 +33,7 @@ OutputNames = Annotated[
     list[str] | None,
     typer.Option("--output-name", metavar="NAME", help="In a TensorFlow graph, a tensor to compute. May be repeated."),
 ]
-Sizes = Annotated[
+SizeOptions = Annotated[
     list[str] | None,
     typer.Option(
         "--size", metavar="NAME=N", help="For generated inputs: a named axis (batch=8) or a whole input (x=8,3,64,64)."

@@ -21,7 +21,7 @@ from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession, read_source
 
 from .models import model_path
-from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, Sizes
+from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, SizeOptions
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
@@ -32,7 +32,7 @@ _HASH_DIGITS = 32
 def verify(
     model: Model,
     inputs: Inputs = None,
-    sizes: Sizes = None,
+    sizes: SizeOptions = None,
     seed: Seed = 0,
     input_names: InputNames = None,
     output_names: OutputNames = None,

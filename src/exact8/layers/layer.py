@@ -14,7 +14,7 @@ from exact8.isa import Isa
 from exact8.kernels.view import View
 from exact8.numerics import Array, DType, Shape, Span, row_count
 from exact8.plan.lowering import Lowering, lower
-from exact8.plan.operations import Operation
+from exact8.plan.operations import PlanOperation
 from exact8.runtime import BoundProgram, Program, argument, default_floats, resolve_threads
 
 from . import checks
@@ -53,7 +53,7 @@ class Job:
     """A layer's work for inputs of given shapes. Its program's arguments are the inputs, then the outputs."""
 
     outputs: tuple[TensorInfo, ...]
-    operations: Sequence[Operation]
+    operations: Sequence[PlanOperation]
     temporaries: Sequence[int] = ()
     rows_each: int = 1
     """How many of the operations' rows make one of the result."""

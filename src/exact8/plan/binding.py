@@ -17,7 +17,7 @@ from .form import Form
 from .fusion import fuse
 from .lowering import Kind, Lowering, lower
 from .memory import MAX_BYTES, Buffer, SizeTable, check_size
-from .operations import Placement
+from .operations import Placement, PlanOperation
 
 
 class PlanError(ValueError):
@@ -52,9 +52,12 @@ class Plan:
         scope, operations = form.scope, fuse(form.operations, isa, form.temporaries)
         placed = {~each.temporary.buffer: each.argument for each in operations if isinstance(each, Placement)}
         used = {~ref.buffer for each in operations for ref in each.writes() if ref.buffer < 0}
-        self.arguments, self.faults, self._temporaries = form.arguments, form.faults, form.temporaries
+        self.arguments = _without_unread_tables(form.arguments, operations)
+        self.faults, self._temporaries = form.faults, form.temporaries
+        tables = [each for each in self.arguments if isinstance(each.source, SizeTable)]
+        self.tabulated_by: list[Any] = [*dict.fromkeys(each.origin for each in tables if each.origin)]
         self._stored = [form.temporaries[index] for index in sorted(used - placed.keys())]
-        self._stored += [buffer for buffer in form.arguments if not is_input(buffer)]
+        self._stored += [buffer for buffer in self.arguments if not is_input(buffer)]
         for buffer in self._stored:  # First, or a size past int64 would fail with a poorer message.
             _check_stored(buffer, tuple(map(example_of, buffer.shape)))
 
@@ -125,7 +128,20 @@ class Plan:
                 table = buffer.source.function(*self._shape(buffer.source.sizes, values))
                 return np.asarray(table, buffer.dtype, order="C").reshape(shape)
         except (ValueError, MemoryError) as error:
-            raise PlanError(buffer.origin, str(error)) from error
+            raise PlanError(None if error.__cause__ else buffer.origin, str(error)) from error  # Or it names a node.
+
+
+def _without_unread_tables(arguments: list[Buffer], operations: list[PlanOperation]) -> list[Buffer]:
+    """An empty one keeps the place of each."""
+    if not any(isinstance(buffer.source, SizeTable) for buffer in arguments):
+        return arguments
+    read = {ref.buffer for operation in operations for ref in operation.reads()}
+    return [
+        Buffer(buffer.dtype, (0,), None, SizeTable(np.empty, (0,)))
+        if isinstance(buffer.source, SizeTable) and argument(1 + index).buffer not in read
+        else buffer
+        for index, buffer in enumerate(arguments)
+    ]
 
 
 def is_input(buffer: Buffer) -> bool:

@@ -13,7 +13,7 @@ from exact8.runtime import argument, temporary
 from exact8.sizes import SizeScope
 
 from .memory import Buffer, SizeTable, check_shape
-from .operations import Operation
+from .operations import PlanOperation
 
 STATUS = argument(0)
 """Where a kernel reports a fault. The other arguments follow."""
@@ -30,7 +30,7 @@ class Form:
     """Operations in an order in which they can run, with their buffers and the guards on their sizes."""
 
     scope: SizeScope = field(default_factory=SizeScope)
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[PlanOperation] = field(default_factory=list)
     arguments: list[Buffer] = field(default_factory=list)
     temporaries: list[Buffer] = field(default_factory=list)
     faults: list[FaultMessage] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Form:
         """The node that is being traced."""
         return self.scope.subject
 
-    def add(self, operation: Operation, origin: Any = None) -> None:
+    def add(self, operation: PlanOperation, origin: Any = None) -> None:
         operation.origin = origin or self.origin
         self.operations.append(operation)
 

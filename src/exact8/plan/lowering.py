@@ -30,7 +30,7 @@ from exact8.sizes import same
 
 from . import operations
 from .layout import has_narrow_pixels, memory_order, order_of_largest
-from .operations import Operation, Staged
+from .operations import PlanOperation, Staged
 
 Kind: TypeAlias = Literal["int8", "float", "integer", "numpy"]
 
@@ -56,7 +56,7 @@ class Lowered(NamedTuple):
 
 
 @functools.singledispatch
-def lower(operation: Operation, how: Lowering) -> Iterator[Lowered]:
+def lower(operation: PlanOperation, how: Lowering) -> Iterator[Lowered]:
     raise NotImplementedError(type(operation).__name__)
 
 

@@ -34,7 +34,7 @@ def loaded_by(formula: Term) -> list[Ref]:
 
 
 @dataclass(eq=False, kw_only=True)
-class Operation:
+class PlanOperation:
     origin: Any = None
     """The last of the model's nodes that it computes."""
     why_float: str = ""
@@ -49,7 +49,7 @@ class Operation:
 
 
 @dataclass(eq=False, kw_only=True)
-class Staged(Operation):
+class Staged(PlanOperation):
     """An operation whose results pass through a formula. The tracer gives it that when the result is stored."""
 
     stage: Stage = None  # type: ignore[assignment]
@@ -143,7 +143,7 @@ class RowNormalization(Staged):
 
 
 @dataclass(eq=False)
-class WeightPacking(Operation):
+class WeightPacking(PlanOperation):
     """Of a stack of matrices that a run computes."""
 
     source: View
@@ -158,7 +158,7 @@ class WeightPacking(Operation):
 
 
 @dataclass(eq=False)
-class AxisReduction(Operation):
+class AxisReduction(PlanOperation):
     """Along the middle axis of dense values [outer, length, inner]."""
 
     values: View
@@ -173,7 +173,7 @@ class AxisReduction(Operation):
 
 
 @dataclass(eq=False)
-class Gathering(Operation):
+class Gathering(PlanOperation):
     """Along the middle axis of dense values [outer, length, inner], by dense int64 indices."""
 
     values: View
@@ -191,7 +191,7 @@ class Gathering(Operation):
 
 
 @dataclass(eq=False)
-class RangeQuantization(Operation):
+class RangeQuantization(PlanOperation):
     """Dense values to codes, with the one scale and zero point that their range gives."""
 
     values: View
@@ -206,7 +206,7 @@ class RangeQuantization(Operation):
 
 
 @dataclass(eq=False)
-class RowQuantization(Operation):
+class RowQuantization(PlanOperation):
     """Dense values to codes, with a scale for each row."""
 
     values: View
@@ -222,7 +222,7 @@ class RowQuantization(Operation):
 
 
 @dataclass(eq=False)
-class Placement(Operation):
+class Placement(PlanOperation):
     """Puts a temporary in the memory of an argument. It takes no step."""
 
     temporary: Ref

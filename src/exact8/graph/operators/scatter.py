@@ -20,7 +20,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }  # fmt: skip
 
 
-@operator("ScatterElements", host=True)
+@operator("ScatterElements", host=True, keeps_shape=True)
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
     axis = normalize_axis(axis, x.ndim)
     check_element_indices(x.shape, indices.shape, axis)
@@ -30,7 +30,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0,
     return _scatter(x, coordinates, updates, reduction)
 
 
-@operator("ScatterND", host=True)
+@operator("ScatterND", host=True, keeps_shape=True)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     if not indices.ndim or not 1 <= indices.shape[-1] <= x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")

@@ -31,7 +31,7 @@ operator("ArgMax", host=True)(functools.partial(_arg_extreme, np.argmax))
 operator("ArgMin", host=True)(functools.partial(_arg_extreme, np.argmin))
 
 
-@operator("Hardmax", host=True)
+@operator("Hardmax", host=True, keeps_shape=True)
 def hardmax(x: Array, *, axis: int | None = None, opset: int) -> Array:
     axis = normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
     if not x.size:
@@ -83,7 +83,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     return np.compress(condition, x, None if axis is None else normalize_axis(axis, x.ndim))
 
 
-@operator("CumSum", host=True)
+@operator("CumSum", host=True, keeps_shape=True)
 def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
     along, result = normalize_axis(scalar("axis", axis), x.ndim), np.zeros(x.shape, x.dtype)
     source, sums = (np.moveaxis(array, along, 0)[:: -1 if reverse else 1] for array in (x, result))

@@ -90,8 +90,7 @@ class Engine:
                 arrays.update((name, np.asarray(value, order="C")) for name, value in variant.known.items())
             fresh.update(variant.computed)
             if timeline is not None:
-                timeline.steps += zip(variant.plan.labels, variant.plan.work(bound.values), timings or (), strict=True)
-                timeline.pinned_by += variant.plan.pinned_by
+                timeline.add_plan(bound, timings or ())
         outputs = []
         for name in names:
             array = arrays[name] if name in arrays else constants[name]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from exact8.pickling import public
-from exact8.plan.binding import Label, Work
+from exact8.plan.binding import BoundPlan, Label, Work
 from exact8.plan.lowering import Kind
 
 from ..model import Graph, Node
@@ -14,6 +14,7 @@ from .roofline import Roofline
 from .segments import Segment
 
 _PINS = "{} needs concrete sizes, so each new value of them is planned again"
+_TABULATES = "{} has NumPy compute a table for each new shape"
 _NO_INTEGER_FORM = "the model computes this on float32 tensors"
 
 
@@ -23,11 +24,18 @@ class Timeline:
 
     steps: list[tuple[Label, Work, float]] = field(default_factory=list)
     """Each with its seconds."""
-    pinned_by: list[Node] = field(default_factory=list)
+    remarks: list[tuple[Node, str]] = field(default_factory=list)
+    """About nodes that may be in no step."""
+
+    def add_plan(self, bound: BoundPlan, seconds: Sequence[float]) -> None:
+        plan = bound.plan
+        self.steps += zip(plan.labels, plan.work(bound.values), seconds, strict=True)
+        self.remarks += [(node, _PINS.format(node)) for node in plan.pinned_by]
+        self.remarks += [(node, _TABULATES.format(node)) for node in plan.tabulated_by]
 
     def add_host_call(self, node: Node, seconds: float, branch: Timeline) -> None:
         """`branch` is what it did in a subgraph, which counts as part of this step."""
-        remarks = (*map(_PINS.format, branch.pinned_by), *(text for step in branch.steps for text in step[0].remarks))
+        remarks = (*(text for _, text in branch.remarks), *(text for step in branch.steps for text in step[0].remarks))
         label = Label(node, "NumPy", "numpy", "this operator has no kernel", tuple(dict.fromkeys(remarks)))
         self.steps.append((label, Work(), seconds))
 
@@ -45,7 +53,7 @@ class StepReport:
     least_seconds: float
     """The least time that its multiplies and its bytes allow on this machine."""
     remarks: tuple[str, ...] = ()
-    """What costs time here: a fusion that nearly applied, or a node that makes each new shape be planned again."""
+    """What costs time here: a fusion that nearly applied, or a node that has work to do for each new shape."""
 
 
 def report(
@@ -68,7 +76,7 @@ def report(
         note = note or (_NO_INTEGER_FORM if kind == "float" else "")
         least = roofline.least_seconds(work, is_float=kind == "float")
         reports.append(StepReport(names, kernel, kind, min(seconds for *_, seconds in runs), note, least, remarks))
-    for node in timelines[0].pinned_by if reports else ():
+    for node, remark in timelines[0].remarks if reports else ():
         at = next((at for at, step in enumerate(reports) if node.name in step.nodes), 0)
-        reports[at] = replace(reports[at], remarks=(*reports[at].remarks, _PINS.format(node)))
+        reports[at] = replace(reports[at], remarks=(*reports[at].remarks, remark))
     return reports

@@ -8,13 +8,13 @@ from dataclasses import replace
 from exact8.isa import Isa
 
 from ..memory import Buffer
-from ..operations import Operation
+from ..operations import PlanOperation
 from .attention import attention
 from .dataflow import Dataflow, Mismatch
 from .in_place import result_in_place
 from .tables import code_tables
 
-RULES: tuple[Callable[[Operation, Dataflow], Operation | Mismatch | None], ...] = (
+RULES: tuple[Callable[[PlanOperation, Dataflow], PlanOperation | Mismatch | None], ...] = (
     code_tables,
     attention,
     result_in_place,
@@ -22,7 +22,7 @@ RULES: tuple[Callable[[Operation, Dataflow], Operation | Mismatch | None], ...] 
 """Each sees every operation in turn. It returns one to put in its place, or None if this is none of its business."""
 
 
-def fuse(operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -> list[Operation]:
+def fuse(operations: list[PlanOperation], isa: Isa, temporaries: Sequence[Buffer]) -> list[PlanOperation]:
     """What a rule has absorbed is read no more, and so is dropped."""
     flow = Dataflow(operations, isa, temporaries)
     for rule in RULES:

@@ -7,11 +7,11 @@ from exact8.kernels.rows.normalization import Softmax
 from exact8.kernels.view import View
 from exact8.sizes import same_shape
 
-from ..operations import FusedAttention, MatrixProduct, Operation, RowNormalization, WeightPacking
+from ..operations import FusedAttention, MatrixProduct, PlanOperation, RowNormalization, WeightPacking
 from .dataflow import Dataflow, Mismatch
 
 
-def attention(second: Operation, flow: Dataflow) -> Operation | Mismatch | None:
+def attention(second: PlanOperation, flow: Dataflow) -> PlanOperation | Mismatch | None:
     if not isinstance(second, MatrixProduct) or not (values := _computed_floats(second, flow)):
         return None
     softmax = flow.producer(second.left)

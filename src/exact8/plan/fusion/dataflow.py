@@ -12,7 +12,7 @@ from exact8.runtime import Ref
 from exact8.sizes import same
 
 from ..memory import Buffer
-from ..operations import Operation, Placement, Staged
+from ..operations import Placement, PlanOperation, Staged
 
 
 class Mismatch(NamedTuple):
@@ -24,7 +24,7 @@ class Mismatch(NamedTuple):
 class Dataflow:
     """It starts without the operations on which no argument depends."""
 
-    def __init__(self, operations: list[Operation], isa: Isa, temporaries: Sequence[Buffer]) -> None:
+    def __init__(self, operations: list[PlanOperation], isa: Isa, temporaries: Sequence[Buffer]) -> None:
         self.isa, self._temporaries = isa, temporaries
         self._sources = {operation: _buffers(operation.reads()) for operation in operations}
         self.operations = self.live(operations)
@@ -35,7 +35,7 @@ class Dataflow:
             for ref in operation.writes():
                 self._writers[ref.buffer].append(position)
 
-    def writers(self, ref: Ref) -> list[Operation]:
+    def writers(self, ref: Ref) -> list[PlanOperation]:
         """Of a temporary. Other memory has none."""
         return [self.operations[position] for position in self._writers[ref.buffer]] if ref.buffer < 0 else []
 
@@ -55,7 +55,7 @@ class Dataflow:
         is_whole = view.is_dense and same(view.size * view.dtype.itemsize, self._temporaries[~buffer].nbytes)
         return is_whole and buffer not in self._placed
 
-    def replace(self, position: int, operation: Operation) -> None:
+    def replace(self, position: int, operation: PlanOperation) -> None:
         """It writes what the old one did. What it has absorbed still counts as reading."""
         self._sources[operation] = _buffers(operation.reads())
         self._reads.subtract(self._sources[self.operations[position]])
@@ -64,7 +64,7 @@ class Dataflow:
         if isinstance(operation, Placement):
             self._placed.add(operation.temporary.buffer)
 
-    def live(self, operations: list[Operation]) -> list[Operation]:
+    def live(self, operations: list[PlanOperation]) -> list[PlanOperation]:
         """Those on which an argument depends."""
         needed, kept = set[int](), []
         for operation in reversed(operations):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from exact8.sizes import same
 
-from ..operations import Elementwise, Operation, Placement, Staged
+from ..operations import Elementwise, Placement, PlanOperation, Staged
 from .dataflow import Dataflow
 
 
-def result_in_place(copy: Operation, flow: Dataflow) -> Operation | None:
+def result_in_place(copy: PlanOperation, flow: Dataflow) -> PlanOperation | None:
     if not isinstance(copy, Elementwise) or (source := copy.stage.formula.loaded) is None:
         return None
     out, writers = copy.stage.out, flow.writers(source.ref)

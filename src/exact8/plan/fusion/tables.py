@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from exact8.kernels.formula.tables import with_tables
 
-from ..operations import Operation, Stage, Staged
+from ..operations import PlanOperation, Stage, Staged
 from .dataflow import Dataflow
 
 
-def code_tables(operation: Operation, flow: Dataflow) -> Operation | None:
+def code_tables(operation: PlanOperation, flow: Dataflow) -> PlanOperation | None:
     if not isinstance(operation, Staged):
         return None
     formula = with_tables(flow.isa, operation.stage.formula)
