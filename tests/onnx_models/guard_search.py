@@ -89,7 +89,7 @@ class GuardSearch:
         def passed(point):
             """How many guards it passes."""
             example = self._example(index, point)
-            symbols = variant.signature.symbols(example.kinds(), example.numbers()) if example else None
+            symbols = variant.signature.symbols(example) if example else None
             margins = [] if symbols is None else list(guards.margins(symbols))
             for at, (holds, margin) in enumerate(margins):
                 rank = margin, point.count(0), point.count(1), sum(point), point

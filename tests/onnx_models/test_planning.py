@@ -242,3 +242,15 @@ def test_packed_weights_are_freed_with_the_session(rng):
         assert resources() is None
     finally:
         gc.enable()
+
+
+def test_positions_that_cross_into_another_segment_keep_their_length_open(rng, planned):
+    nodes = """n = Shape(x)  count = Squeeze(n)  positions = Range(zero, count, one)
+        r = Relu(x)  best = ArgMax(r)
+        shift = Cast<to = 1>(best)  moved = Add(x, shift)  later = Shape(moved)  back = Sub(later, positions)
+        steps = Cast<to = 1>(back)  y = Add(moved, steps)"""
+    model = Model(nodes, x=floats(rng, 3), zero=np.int64(0), one=np.int64(1))
+    for length in range(2, 80):
+        model.feeds["x"] = floats(rng, length)
+        model.check(*model.theirs())
+    assert len([example for example in planned if example.values]) == 2  # Until they are seen to vary, and after.

@@ -42,12 +42,14 @@ class Variant:
 
 def plan_variant(
     segment: Segment, resources: ModelResources, constants: Mapping[str, Array], example: Example,
-    declarations: Sequence[Declaration],
+    declarations: Sequence[Declaration], size_values: Sequence[int],
 ) -> Variant:  # fmt: skip
     try:
-        return _Planner(segment, Trace(resources), constants).plan(example, declarations)
+        return _Planner(segment, Trace(resources), constants).plan(example, declarations, size_values)
     except LayoutMattersError:
-        return _Planner(segment, Trace(resources, guards_layouts=True), constants).plan(example, declarations)
+        return _Planner(segment, Trace(resources, guards_layouts=True), constants).plan(
+            example, declarations, size_values
+        )
 
 
 class _Planner:
@@ -60,12 +62,12 @@ class _Planner:
         self._computed: dict[str, Declaration] = {}
         self._known: dict[str, Array] = {}
 
-    def plan(self, example: Example, declarations: Sequence[Declaration]) -> Variant:
+    def plan(self, example: Example, declarations: Sequence[Declaration], size_values: Sequence[int]) -> Variant:
         trace, pinned_values = self._trace, dict[int, bytes]()
         try:
             with trace.recording():
-                signature, numbers = Signature.of(example, declarations, trace.scope)
-                self._add_inputs(example, numbers, pinned_values)
+                signature, numbers = Signature.of(example, declarations, size_values, trace.scope)
+                self._add_inputs(example, numbers, size_values, pinned_values)
                 for call in self._segment.calls:
                     trace.scope.subject = call.node
                     self._add_call(call)
@@ -78,12 +80,14 @@ class _Planner:
             self._tensors.clear()  # Those that can be retraced refer to this planner.
         return Variant(plan, signature, pinned_values, relations, self._computed, self._known, self._folder.nbytes)
 
-    def _add_inputs(self, example: Example, numbers: list[int], pinned_values: dict[int, bytes]) -> None:
+    def _add_inputs(
+        self, example: Example, numbers: list[int], size_values: Sequence[int], pinned_values: dict[int, bytes]
+    ) -> None:
         segment, remaining = self._segment, iter(numbers)
         shapes = [tuple(itertools.islice(remaining, len(shape))) for _, shape in example.inputs]
         for position, name in enumerate([*segment.inputs, *segment.value_inputs]):
             dtype, shape, index = example.inputs[position][0], shapes[position], position - len(segment.inputs)
-            if index >= 0 and example.holds_sizes(index):
+            if index in size_values:
                 sizes = tuple(itertools.islice(remaining, example.value(index).size))
                 self._tensors[name] = Tensor.constant(sizes, dtype).reshape(shape)
                 continue

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from exact8.numerics import Array
+from exact8.numerics import Array, Shape
 from exact8.plan.binding import BoundPlan
 from exact8.runtime import default_floats
 
@@ -42,6 +42,7 @@ class Variants:
         self._bindings: dict[Example, tuple[Variant, BoundPlan]] = {}
         self._binding_bytes = 0
         self._has_run = False
+        self._value_shapes: dict[int, Shape | None] = {}
 
     def __len__(self) -> int:
         return len(self._variants)
@@ -69,9 +70,9 @@ class Variants:
                 self._plan(example)
 
     def _find(self, example: Example) -> tuple[Variant, BoundPlan] | None:
-        variants, kinds, numbers = self._variants, example.kinds(), example.numbers()
+        variants = self._variants
         for variant in variants:
-            symbols = variant.signature.symbols(kinds, numbers)
+            symbols = variant.signature.symbols(example)
             if symbols is None or any(example.values[at] != data for at, data in variant.pinned_values.items()):
                 continue
             if bound := _bound(variant, symbols):
@@ -83,10 +84,11 @@ class Variants:
     def _plan(self, example: Example) -> tuple[Variant, BoundPlan]:
         names = [*self.segment.inputs, *self.segment.value_inputs]
         declarations = [self._declare(name, shape) for name, (_, shape) in zip(names, example.inputs, strict=True)]
-        variant = plan_variant(self.segment, self._resources, self._constants, example, declarations)
+        size_values = [index for index in range(len(example.values)) if self._holds_sizes(example, index)]
+        variant = plan_variant(self.segment, self._resources, self._constants, example, declarations, size_values)
         for name, declaration in variant.computed.items():
             self._declarations.setdefault(name, declaration)
-        bound = _bound(variant, variant.signature.symbols(example.kinds(), example.numbers()) or [])
+        bound = _bound(variant, variant.signature.symbols(example) or [])
         assert bound, "a plan's guards hold for its own example"
         older = self._variants[: KEPT_VARIANTS - 1]
         totals = itertools.accumulate(each.folded_bytes for each in older)
@@ -104,6 +106,13 @@ class Variants:
         self._declarations[name] = declared
         return declared
 
+    def _holds_sizes(self, example: Example, index: int) -> bool:
+        """A shape has the same length in every run. Integers that turn out not to, such as positions, are a tensor."""
+        shape = example.value(index).shape
+        if self._value_shapes.setdefault(index, shape) != shape:
+            self._value_shapes[index] = None
+        return self._value_shapes[index] is not None and example.may_hold_sizes(index)
+
     def _plan_neighbours(self, variant: Variant, example: Example) -> None:
         """So that a warm service meets no new variant. Where a size is pinned, every shape would be one."""
         if variant.plan.pinned_by or example.values:
@@ -113,8 +122,7 @@ class Variants:
             self.prepare(neighbour)
 
     def _serves(self, example: Example) -> bool:
-        kinds, numbers = example.kinds(), example.numbers()
-        fitting = ((variant.plan, variant.signature.symbols(kinds, numbers)) for variant in self._variants)
+        fitting = ((variant.plan, variant.signature.symbols(example)) for variant in self._variants)
         return any(symbols is not None and plan.serves(symbols) for plan, symbols in fitting)
 
 
