@@ -78,7 +78,8 @@ def test_a_warm_decoder_plans_and_compiles_nothing(rng, planned, merges_heads, f
         feeds = {name: floats(rng, batch, 2, past, 16) for name in ("old_keys", "old_values")}
         feeds["x"] = floats(rng, batch, length, 32)
         for ours, theirs in zip(session.run(None, feeds), peer.run(None, feeds), strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
     model = decoder(rng, merges_heads)
     session, peer = InferenceSession(model, threads=2), onnxruntime.InferenceSession(model)
