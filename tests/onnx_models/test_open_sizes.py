@@ -8,10 +8,10 @@ import itertools
 import numpy as np
 import onnx
 import pytest
+from graph_motifs import MOTIFS, RandomGraph
 from guard_search import GuardSearch, Spy, segments_of
 from hypothesis import settings
 from onnx import numpy_helper
-from open_graphs import MOTIFS, RandomGraph
 from support import fenced
 
 from exact8 import InferenceSession, ModelError
