@@ -1,30 +1,7 @@
 """The operators, under ONNX's names. Importing this package registers them; `registry` says how to add one."""
 
-from . import (
-    attention,
-    control,
-    convolutions,
-    einsum,
-    elementwise,
-    indexing,
-    linear,
-    normalization,
-    padding,
-    pooling,
-    qoperator,
-    quantization,
-    reduction,
-    resize,
-    sampling,
-    scatter,
-    selection,
-    shape,
-    suppression,
-    transformer,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention", "control", "convolutions", "einsum", "elementwise", "indexing", "linear", "normalization",
-    "padding", "pooling", "qoperator", "quantization", "reduction", "resize", "sampling", "scatter", "selection",
-    "shape", "suppression", "transformer",
-]  # fmt: skip
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
