@@ -162,6 +162,12 @@ def _(operation: operations.AxisReduction, how: Lowering) -> Iterator[Lowered]:
 
 
 @lower.register
+def _(operation: operations.AlongAxis, how: Lowering) -> Iterator[Lowered]:
+    kernel, values = operation.kernel, operation.values
+    yield Lowered(kernel.step(values, operation.out, how.threads), str(kernel), _float_or("integer", values))
+
+
+@lower.register
 def _(operation: operations.Gathering, how: Lowering) -> Iterator[Lowered]:
     step = gather_step(how.isa, operation.values, operation.indices, operation.out, operation.fault, how.threads)
     yield Lowered(step, "check" if operation.is_check else "gather", _float_or("integer", operation.values))

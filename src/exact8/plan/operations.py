@@ -1,6 +1,7 @@
 """The intermediate form: what a run computes, as plain data over sizes that may be open.
 
-An operation reads and writes `View`s. A buffer is written in full before anything reads it, and never again.
+An operation reads and writes `View`s. A buffer is written in full before anything reads it, and never again. Only a
+`Recurrence` reads what it is writing.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from exact8.kernels.formula.terms import Term, in_order
 from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.operands import RightOperand
 from exact8.kernels.moves.gather import Fault
+from exact8.kernels.rows.along_axis import AxisKernel
 from exact8.kernels.rows.normalization import RowKernel
 from exact8.kernels.rows.reduction import Reduction
 from exact8.kernels.rows.symmetric import QuantizeRows
@@ -173,6 +175,21 @@ class AxisReduction(PlanOperation):
 
 
 @dataclass(eq=False)
+class AlongAxis(PlanOperation):
+    """Along the middle axis of dense values [outer, length, inner], to a dense result of the same rank."""
+
+    kernel: AxisKernel
+    values: View
+    out: View
+
+    def reads(self) -> list[Ref]:
+        return [self.values.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.out.ref]
+
+
+@dataclass(eq=False)
 class Gathering(PlanOperation):
     """Along the middle axis of dense values [outer, length, inner], by dense int64 indices."""
 
@@ -219,6 +236,23 @@ class RowQuantization(PlanOperation):
 
     def writes(self) -> list[Ref]:
         return [self.codes, self.scales.ref]
+
+
+@dataclass(eq=False)
+class Recurrence(PlanOperation):
+    """Runs its body for one position of the first axis after another, so a round may read what earlier ones wrote.
+
+    Every result of the body is dense, and has the rounds as its first axis.
+    """
+
+    rounds: int
+    body: list[PlanOperation]
+
+    def reads(self) -> list[Ref]:
+        return [ref for operation in self.body for ref in operation.reads()]
+
+    def writes(self) -> list[Ref]:
+        return [ref for operation in self.body for ref in operation.writes()]
 
 
 @dataclass(eq=False)

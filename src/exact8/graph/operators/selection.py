@@ -1,9 +1,6 @@
-"""Operators that order or select elements by value, and running sums. They run in NumPy."""
+"""Operators that order or select elements by value. They run in NumPy."""
 
 from __future__ import annotations
-
-import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,30 +13,6 @@ from .shape import scalar
 
 _SORTED_WHOLE = 256
 """Rows up to this length are sorted without first finding the elements that matter."""
-
-
-def _arg_extreme(
-    find: Callable[..., Array], x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-) -> Array:
-    axis = normalize_axis(axis, x.ndim)
-    check_size(INT64, x.shape[:axis] + x.shape[axis + 1 :])
-    found = find(np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
-    return np.asarray(x.shape[axis] - 1 - found if select_last_index else found, INT64)
-
-
-operator("ArgMax", host=True)(functools.partial(_arg_extreme, np.argmax))
-operator("ArgMin", host=True)(functools.partial(_arg_extreme, np.argmin))
-
-
-@operator("Hardmax", host=True, keeps_shape=True)
-def hardmax(x: Array, *, axis: int | None = None, opset: int) -> Array:
-    axis = normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
-    if not x.size:
-        return x
-    rows = x if opset >= 13 else x.reshape(*x.shape[:axis], -1)
-    result = np.zeros(rows.shape, x.dtype)
-    np.put_along_axis(result, rows.argmax(axis, keepdims=True), 1, axis)
-    return result.reshape(x.shape)
 
 
 @operator("TopK", host=True)
@@ -81,11 +54,3 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     if condition.dtype != BOOL or condition.ndim != 1:
         raise TypeError(f"its condition must be a vector of bool, not {condition.dtype} of shape {condition.shape}")
     return np.compress(condition, x, None if axis is None else normalize_axis(axis, x.ndim))
-
-
-@operator("CumSum", host=True, keeps_shape=True)
-def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    along, result = normalize_axis(scalar("axis", axis), x.ndim), np.zeros(x.shape, x.dtype)
-    source, sums = (np.moveaxis(array, along, 0)[:: -1 if reverse else 1] for array in (x, result))
-    np.cumsum(source[:-1] if exclusive else source, 0, x.dtype, sums[1:] if exclusive else sums)
-    return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections import defaultdict
@@ -17,7 +18,8 @@ from exact8.runtime import default_floats
 
 from .. import operators  # noqa: F401  Fills the registry.
 from ..calls import Call, blame
-from ..model import Graph, ModelError, Node, Port, all_nodes, names_read, quoted
+from ..model import Graph, ModelError, Node, Port, all_nodes, quoted
+from ..operators.control import CONTROL_FLOW, subgraph_problems, subgraphs_of
 from ..passes.simplification import simplify
 from ..registry import find
 from ..tracing.trace import ModelResources
@@ -72,11 +74,28 @@ class Engine:
         The feeds are checked and contiguous.
         """
         names = self._names if wanted is None else [self._names[position] for position in wanted]
-        arrays, constants, fresh = dict(feeds), self._graph.constants, set[str]()
-        for variants in self._whole if wanted is None else self._selection(frozenset(names)):
+        arrays, fresh = self._compute(
+            feeds, self._whole if wanted is None else self._selection(frozenset(names)), timeline
+        )
+        return [self._own(name, arrays, fresh) for name in names]
+
+    def _own(self, name: str, arrays: Mapping[str, Array], fresh: set[str]) -> Array:
+        if name in fresh:
+            fresh.remove(name)
+            return arrays[name]
+        return np.array(arrays[name] if name in arrays else self._graph.constants[name], order="C")
+
+    def _compute(
+        self, feeds: Mapping[str, Array], segments: list[Variants], timeline: Timeline | None
+    ) -> tuple[dict[str, Array], set[str]]:
+        """The arrays by name, and the names of those that this run has made."""
+        arrays, fresh = dict(feeds), set[str]()
+        for variants in segments:
             segment = variants.segment
             for call in segment.host_calls:
-                self._run_on_host(call, arrays, timeline)
+                self._run_on_host(call, arrays, fresh, timeline)
+            if not segment.calls:
+                continue
             inputs = [arrays[name] for name in segment.inputs + segment.value_inputs]
             values = tuple([array.tobytes() for array in inputs[len(segment.inputs) :]])
             example = Example(tuple([(array.dtype, array.shape) for array in inputs]), values)
@@ -91,21 +110,24 @@ class Engine:
             fresh.update(variant.computed)
             if timeline is not None:
                 timeline.add_plan(bound, timings or ())
-        outputs = []
-        for name in names:
-            array = arrays[name] if name in arrays else constants[name]
-            outputs.append(array if name in fresh else np.array(array, order="C"))
-            fresh.discard(name)
-        return outputs
+        return arrays, fresh
 
-    def _run_on_host(self, call: Call, arrays: dict[str, Array], timeline: Timeline | None) -> None:
+    def _run_on_host(self, call: Call, arrays: dict[str, Array], fresh: set[str], timeline: Timeline | None) -> None:
         node, constants = call.node, self._graph.constants
         if timeline is not None:
             call = _recording(node, branch := Timeline())
         start = time.perf_counter()
         inputs = [arrays.get(name, constants.get(name)) for name in node.inputs]
-        with default_floats():
+        if node.op in CONTROL_FLOW:
             results = call.on_host(inputs)
+            seen = set(map(id, inputs))  # A subgraph returns what it was given, or new arrays.
+            for name, value in zip(node.outputs, results, strict=False):
+                if value.base is None and id(value) not in seen:
+                    seen.add(id(value))
+                    fresh.add(name)
+        else:
+            with default_floats():
+                results = call.on_host(inputs)
         for name, value in zip(node.outputs, results, strict=False):
             if name:
                 arrays[name] = value
@@ -126,34 +148,43 @@ class Engine:
 
 
 class _Subgraph(Engine):
-    """A branch, as a function of what its node reads from outside."""
+    """A branch or a loop's body, as `control.Subgraph` describes it."""
 
     def __init__(self, graph: Graph, outer: Graph, captured: Sequence[str], resources: ModelResources) -> None:
         inherited = {name: outer.constants[name] for name in graph.free_names() if name in outer.constants}
         shapes = {port.name: port.shape for port in outer.inputs}
-        inputs = [Port(name, None, shapes.get(name)) for name in captured]
+        inputs = [*graph.inputs, *(Port(name, None, shapes.get(name)) for name in captured)]
+        self.inputs, self.outputs, self._fed = graph.inputs, graph.outputs, [port.name for port in inputs]
+        self.timeline: Timeline | None = None
         self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), resources)
 
-    def __call__(self, *captured: Array, timeline: Timeline | None = None) -> list[Array]:
-        arrays = [np.asarray(array, order="C") for array in captured]
-        feeds = {port.name: array for port, array in zip(self._graph.inputs, arrays, strict=True)}
-        return self.run(feeds, None, timeline)
+    def __call__(self, *given: Array) -> list[Array]:
+        feeds = {name: np.asarray(array, order="C") for name, array in zip(self._fed, given, strict=True)}
+        arrays, fresh = self._compute(feeds, self._whole, self.timeline)
+        return [feeds[name] if name in feeds else self._own(name, arrays, fresh) for name in self._names]
+
+    def recording(self, timeline: Timeline) -> _Subgraph:
+        twin = copy.copy(self)
+        twin.timeline = timeline
+        return twin
 
 
 def _recording(node: Node, timeline: Timeline) -> Call:
     """A call whose subgraphs add their steps to this timeline."""
-    branches = {name: value for name, value in node.attributes.items() if isinstance(value, _Subgraph)}
-    recording = {name: functools.partial(branch, timeline=timeline) for name, branch in branches.items()}
-    return Call(replace(node, attributes=node.attributes | recording))
+    subgraphs = {
+        name: each.recording(timeline) for name, each in node.attributes.items() if isinstance(each, _Subgraph)
+    }
+    return Call(replace(node, attributes=node.attributes | subgraphs))
 
 
 def _with_engines(node: Node, outer: Graph, resources: ModelResources) -> Node:
-    graphs = {name: value for name, value in node.attributes.items() if isinstance(value, Graph)}
-    if not graphs:
+    if not (graphs := subgraphs_of(node)):
         return node
-    captured = [name for name in dict.fromkeys(names_read(node)) if name not in outer.constants]
+    free = (name for graph in graphs.values() for name in graph.free_names())
+    captured = [name for name in dict.fromkeys(free) if name not in outer.constants]
     engines = {name: _Subgraph(graph, outer, captured, resources) for name, graph in graphs.items()}
-    return replace(node, inputs=[node.inputs[0], *captured], attributes=node.attributes | engines)
+    left_out = [""] * (max(len(graph.inputs) for graph in graphs.values()) - len(node.inputs))
+    return replace(node, inputs=[*node.inputs, *left_out, *captured], attributes=node.attributes | engines)
 
 
 def _like_input(shape: Shape, input_shape: Shape, declared: Declaration | None) -> Declaration:
@@ -184,7 +215,7 @@ def check_support(graph: Graph) -> None:
     for node in all_nodes(graph):
         if (entry := find(node)) is None:
             unknown[node.op].append(node)
-        elif found := entry.problems(node):
+        elif found := entry.problems(node) or subgraph_problems(node):
             problems.append(f"{node}: {'; '.join(found)}")
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         problems[_MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more nodes"]

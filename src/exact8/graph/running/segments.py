@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from ..calls import Call
 from ..model import Graph
+from ..operators.control import CONTROL_FLOW
 from ..passes.simplification import MAX_HOPS
 
 
@@ -49,7 +50,7 @@ def split(graph: Graph) -> list[Segment]:
         node, values = call.node, {call.node.inputs[position] for position in call.value_positions}
         inputs, outputs = [name for name in node.inputs if name], [name for name in node.outputs if name]
         is_known = call.operator.reads_shape_only or all(name in known for name in inputs)
-        if call.operator.host and (not is_known or node.op == "If"):
+        if call.operator.host and (not is_known or node.op in CONTROL_FLOW):
             index = max([held_from[name] for name in inputs], default=0)
             segments[index].host_calls.append(call)
             traced_in.update(dict.fromkeys(outputs, index))
