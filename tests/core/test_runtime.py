@@ -8,7 +8,7 @@ import pytest
 from support import THREADS, assert_same, run_python
 
 from exact8 import jit
-from exact8.runtime import cpu, pool, resolve_threads
+from exact8.runtime import cgroups, pool, resolve_threads
 
 from .cases import EXAMPLES, example
 
@@ -66,7 +66,7 @@ def test_the_interpreter_exits_cleanly(ending):
 def test_idle_workers_sleep():
     source = """
         def is_asleep(thread):
-            return sys._current_frames()[thread.ident].f_code.co_name == "wait"
+            return sys._current_frames()[thread.ident].f_code.co_name == "_wait"
         while not all(map(is_asleep, workers())):
             time.sleep(0.01)
         run()
@@ -125,4 +125,4 @@ def test_cgroup_quotas(tmp_path, membership, files, quotas):
     for name, text in (files | ({"proc/self/cgroup": membership} if membership else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cpu.cgroup_quotas(tmp_path)) == quotas
+    assert list(cgroups.cpu_quotas(tmp_path)) == quotas

@@ -5,6 +5,7 @@ from .control import loop, repeat, strips, when, while_
 from .kernel import Kernel, Target
 from .lanes import fold, interleave, transpose
 from .memory import Pointer, effect, stack
+from .shielding import shielded
 from .types import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Type
 from .values import (
     Operand,
@@ -28,5 +29,5 @@ __all__ = [
     "Kernel", "Operand", "Pointer", "Target", "Type", "Value", "Var",
     "add_saturating", "address", "assembly", "clamp", "concatenate", "constant", "effect", "fold", "function",
     "host_architecture", "host_features", "interleave", "intrinsic", "loop", "maximum", "minimum", "repeat", "select",
-    "shuffle", "stack", "strips", "subtract_saturating", "transpose", "unify", "when", "while_",
+    "shielded", "shuffle", "stack", "strips", "subtract_saturating", "transpose", "unify", "when", "while_",
 ]  # fmt: skip

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import errno
 import functools
 import hashlib
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import llvmlite
 from llvmlite import binding as llvm
@@ -18,10 +21,15 @@ from llvmlite import binding as llvm
 from . import cache
 from .kernel import Kernel, Target
 from .objects import undefined_symbols
+from .shielding import shielded
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _GENERATORS = ("jit", "isa", "runtime", "kernels")
 """All that emits code is defined in these packages, or a change to it would leave stale kernels in the cache."""
 _WINDOWS_STACK_PROBE = "__chkstk"  # Called by functions with a large frame, and found in the process.
+_ROOM_TO_COMPILE, _ROOM_TO_LOAD = 32 << 20, 2 << 20
 
 _addresses: dict[Kernel, int] = {}
 _lock = threading.RLock()
@@ -30,42 +38,68 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+def _uses_llvm(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For every way into llvmlite: one thread at a time, and out of reach of signal handlers."""
+
+    @functools.wraps(work)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        def locked() -> Result:
+            with _lock:
+                return work(*args, **kwargs)
+
+        return shielded(locked)
+
+    return guarded
+
+
+@atexit.register
+def _wait_for_llvm() -> None:
+    """A compilation outlives an interrupted caller, and would crash once LLVM's globals are destroyed."""
+    with _lock:
+        pass
+
+
 def host_architecture() -> str:
     """The architecture of this process, which under emulation is not the machine's."""
     name: str = _host_triple().partition("-")[0]
     return {"arm64": "aarch64"}.get(name, name)
 
 
+@_uses_llvm
 def host_features() -> frozenset[str]:
     """The features that both the CPU and the operating system support, where LLVM can tell."""
-    with _lock:
-        try:
-            return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-        except RuntimeError:
-            return frozenset()
+    try:
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:
+        return frozenset()
 
 
 def address(kernel: Kernel) -> int:
     """Where the kernel's code starts: from memory, from the disk cache, or newly compiled."""
-    if loaded := _addresses.get(kernel):
-        return loaded
-    with _lock:
-        if kernel not in _addresses:
-            _addresses[kernel] = _load(kernel.symbol, _cached_object(kernel))
-        return _addresses[kernel]
+    return _addresses.get(kernel) or _first_address(kernel)
 
 
 @functools.cache
-def function(kernel: Kernel) -> Callable[..., None]:
-    """The kernel as a Python function of addresses and integers. A call releases the GIL."""
+def function(kernel: Kernel, *, keeps_gil: bool = False) -> Callable[..., None]:
+    """The kernel as a Python function of addresses and integers.
+
+    A call releases the GIL, unless it `keeps_gil`: then it raises any exception that the kernel leaves pending.
+    """
     types = [ctypes.c_void_p if pointer else ctypes.c_int64 for pointer in kernel.parameter_is_pointer()]
-    return ctypes.CFUNCTYPE(None, *types)(address(kernel))
+    return (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(None, *types)(address(kernel))
 
 
+@_uses_llvm
 def assembly(kernel: Kernel) -> str:
     """The kernel's assembly text, for any target."""
-    with _lock:
-        return str(_machine(kernel.target).emit_assembly(_module(kernel)))
+    return str(_machine(kernel.target).emit_assembly(_module(kernel)))
+
+
+@_uses_llvm
+def _first_address(kernel: Kernel) -> int:
+    if kernel not in _addresses:
+        _addresses[kernel] = _load(kernel.symbol, _cached_object(kernel))
+    return _addresses[kernel]
 
 
 def _cached_object(kernel: Kernel) -> bytes:
@@ -78,6 +112,7 @@ def _cached_object(kernel: Kernel) -> bytes:
 
 
 def _object(kernel: Kernel) -> bytes:
+    _check_room(_ROOM_TO_COMPILE)
     code = bytes(_machine(kernel.target).emit_object(_module(kernel)))
     if missing := [name for name in undefined_symbols(code) if name != _WINDOWS_STACK_PROBE]:
         raise RuntimeError(f"{kernel} needs symbols that nothing defines: {missing}")
@@ -99,10 +134,35 @@ def _module(kernel: Kernel) -> Any:
 
 
 def _load(symbol: str, code: bytes) -> int:
+    _check_room(_ROOM_TO_LOAD)
+    _check_executable_memory()
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return int(engine.get_function_address(symbol))
+
+
+def _check_room(size: int) -> None:
+    """LLVM ends the process when an allocation fails."""
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError(f"LLVM needs {size >> 20} MiB to prepare a kernel") from None
+
+
+def _check_executable_memory() -> None:
+    """The loader ignores a refusal, and the first call would crash. A process can be restricted at any time."""
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError("there is no room for a kernel's code") from None
+        raise PermissionError(
+            error.errno,
+            "this process is denied executable memory, which exact8 needs for the kernels that it compiles. Lift the"
+            " restriction: systemd's MemoryDenyWriteExecute, prctl's PR_SET_MDWE, SELinux's deny_execmem, or on macOS"
+            " a hardened runtime without the allow-unsigned-executable-memory entitlement",
+        ) from None
 
 
 @functools.cache
@@ -133,9 +193,9 @@ def _machine(target: Target) -> Any:
 
 
 @functools.cache
+@_uses_llvm
 def _host_triple() -> str:
-    with _lock:
-        return str(llvm.get_process_triple())
+    return str(llvm.get_process_triple())
 
 
 @functools.cache

@@ -71,8 +71,11 @@ class Pointer:
 
     def call(self, *arguments: Pointer | Value | int) -> None:
         """Call the kernel at this address."""
-        listed = [a if isinstance(a, Pointer) else as_value(a, I64) for a in arguments]
-        Function.current().do(f"call void {self.name}({', '.join(a.typed for a in listed)})")
+        Function.current().do(f"call void {self.name}({_listed(arguments)})")
+
+    def call_for_pointer(self, *arguments: Pointer | Value | int) -> Pointer:
+        """Call the C function at this address, which returns a pointer."""
+        return _pointer(U8, f"call ptr {self.name}({_listed(arguments)})")
 
     def load_acquire(self) -> Value:
         return compute(self.element, f"load atomic {self.element.ir}, {self.typed} acquire, {self._aligned}")
@@ -93,6 +96,10 @@ class Pointer:
     @property
     def _aligned(self) -> str:
         return f"align {self.element.size}"
+
+
+def _listed(arguments: tuple[Pointer | Value | int, ...]) -> str:
+    return ", ".join((a if isinstance(a, Pointer) else as_value(a, I64)).typed for a in arguments)
 
 
 def _pointer(element: Type, instruction: str) -> Pointer:

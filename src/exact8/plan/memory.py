@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from exact8.numerics import MAX_RANK, Array, DType, Shape
-from exact8.runtime import physical_memory
+from exact8.runtime import usable_memory
 
-MAX_BYTES = physical_memory() // 2
+MAX_BYTES = usable_memory() // 2
 """For any one tensor that is stored, and for all that a run keeps at once."""
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterable, Sequence
 
 from exact8.numerics import round_up
@@ -43,11 +42,3 @@ def lay_out(sizes: Sequence[int], uses: Sequence[Iterable[int]]) -> tuple[list[i
 def largest(sizes: Iterable[int]) -> int:
     """Of sizes that may be open, and that mostly repeat. 0 if there are none."""
     return derived(max, 0, 0, *{id(size): size for size in sizes}.values(), least=0)
-
-
-def physical_memory() -> int:
-    """In bytes, or a generous guess where the system does not say."""
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 1 << 40

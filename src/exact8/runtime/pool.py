@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 import os
 import threading
 import time
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -52,22 +54,23 @@ class Pool:
     def reset(self) -> None:
         """Forget the workers and their work: a forked child has neither."""
         self._state.fill(0)
-        self._alarms: list[threading.Event] = []
+        # Not Events: an interrupt inside `Event.set` can leave its lock held.
+        self._alarms: list[SimpleQueue[None]] = []
         self._growing = threading.Lock()
 
     def wake(self, threads: int) -> None:
         """Have `threads - 1` workers look for work."""
         if len(self._alarms) < threads - 1:
-            self._grow(threads - 1)
+            jit.shielded(functools.partial(self._grow, threads - 1))
         for alarm in self._alarms[: threads - 1]:
-            if not alarm.is_set():
-                alarm.set()
+            if alarm.empty():
+                alarm.put(None)
 
     def _grow(self, workers: int) -> None:
         with self._growing:
             patience = _spins_in(_SPIN_SECONDS)
             for thread in range(len(self._alarms) + 1, workers + 1):
-                alarm = threading.Event()
+                alarm = SimpleQueue[None]()
                 # A worker without a CPU of its own would spin on one that has work to do.
                 spins = patience if thread < usable_cpus() else patience // 50 + 1
                 worker = threading.Thread(
@@ -79,12 +82,16 @@ class Pool:
                     return
                 self._alarms.append(alarm)
 
-    def _work(self, thread: int, patience: int, alarm: threading.Event) -> None:
+    def _work(self, thread: int, patience: int, alarm: SimpleQueue[None]) -> None:
         work = jit.function(WorkerLoop(jit.host_architecture()))
-        while alarm.wait():
-            # Cleared first, or a worker that waits for the GIL on its way to sleep would miss a whole run.
-            alarm.clear()
+        while True:
+            _wait(alarm)
             work(self.address, thread, patience)
+
+
+def _wait(alarm: SimpleQueue[None]) -> None:
+    """Clears the alarm before the work, or a worker that waits for the GIL on its way to sleep would miss a run."""
+    alarm.get()
 
 
 def _new_state() -> np.ndarray:

@@ -20,16 +20,15 @@ from .arena import largest, lay_out
 from .pool import POOL
 from .records import BOUND_RECORDS, CACHE_LINE, OpenRecord, Ref, address_of, record_bytes
 from .scheduler import MAX_TASKS, ProgramRecord, RunProgram, StepRecord
-from .slabs import huge_empty
+from .stopping import current_flag, interpreter_record, raise_if_set
+from .workspaces import Workspace, take_workspace
 
 SCRATCH_HEADER = CACHE_LINE
 """A task's scratch starts with a word that is -1 for a thread's first task of a step. The rest follows
 this many bytes in."""
 
 _WORKSPACE, _FIRST_ARGUMENT = BOUND_RECORDS + 1, BOUND_RECORDS + 2
-# A workspace is kept for the next run, unless it is so large that allocating it is no cost to
-# speak of beside the work.
-_MAX_KEPT_BYTES = 64 << 20
+_INTERPRETER = Ref.record(interpreter_record())
 
 
 def argument(index: int) -> Ref:
@@ -58,9 +57,6 @@ class Step:
     weight_bytes: int = 0
 
 
-_spare_workspaces: list[tuple[Ref, int]] = []
-
-
 class Program:
     """Steps, and a template of the records that hold open sizes. It never changes."""
 
@@ -87,6 +83,7 @@ class Program:
         places = [placed.get(index) or Ref(_WORKSPACE, table_bytes + offset) for index, offset in enumerate(offsets)]
         self._tables = Ref.record(records), Ref.record(places) if places else Ref()
         self._temporary_count = len(offsets)
+        self._workspaces: set[Workspace] = set()
         if self._tables[0].buffer or self._tables[1].buffer:
             self._link()
 
@@ -117,9 +114,10 @@ class Program:
         steps, places = (Ref(0, address + ref.offset, ref.owner) if ref.buffer else ref for ref in self._tables)
         threads = max(1, min(self._threads, most_tasks))
         fields = ProgramRecord(
-            steps, self._step_count, threads, scratch_offset, scratch_stride, places, self._temporary_count, self._given
-        )
-        return BoundProgram(fields, words)
+            steps, self._step_count, threads, scratch_offset, scratch_stride, places, self._temporary_count,
+            self._given, _INTERPRETER,
+        )  # fmt: skip
+        return BoundProgram(fields, words, self._workspaces)
 
     def _link(self) -> None:
         """Lay the open records side by side."""
@@ -151,8 +149,9 @@ class Program:
 class BoundProgram:
     """Immutable, so any number of threads may run it at once."""
 
-    def __init__(self, fields: ProgramRecord, words: Array | None) -> None:
-        """`words` are its copy of the open records."""
+    def __init__(self, fields: ProgramRecord, words: Array | None, workspaces: set[Workspace]) -> None:
+        """`words` are its copy of the open records. `workspaces` keeps those that it allocates."""
+        self._workspaces = workspaces
         self._words, self._address = words, 0 if words is None else address_of(words)
         self.nbytes = 0 if words is None else words.nbytes
         self._fields, self._record, self._threads = fields, Ref.record(fields), fields.threads
@@ -162,42 +161,34 @@ class BoundProgram:
     def run(self, arrays: Iterable[Array] = (), timings: list[float] | None = None) -> None:
         """The caller has checked that each array is what the steps take it for.
 
-        With `timings`, each step is a call of its own, and its seconds are appended.
+        With `timings`, each step is a call of its own, and its seconds are appended. Whatever it raises, no thread
+        is still at work on the arrays.
         """
+        if (flag := current_flag.get()) is not None:
+            raise_if_set(flag)
+        workspace = take_workspace(self._workspace_bytes, self._workspaces)
         try:
-            workspace, size = _spare_workspaces.pop()
-        except IndexError:
-            size = -1
-        if size < self._workspace_bytes:
-            workspace = Ref()  # Frees the smaller one first.
-            size = _room_to_grow(self._workspace_bytes)
-            workspace = Ref.to(huge_empty(size))
-        given = self._pack_buffers(0, self._address, workspace.offset, *map(address_of, arrays))
-        if self._threads > 1:
-            POOL.wake(self._threads)
-        if timings is None:
-            self._run(self._record.offset, given, workspace.offset, POOL.address)
-        else:
-            self._time_steps(given, workspace, timings)
-        if size <= _MAX_KEPT_BYTES:
-            _spare_workspaces.append((workspace, size))
+            given = self._pack_buffers(0, self._address, workspace.address, *map(address_of, arrays))
+            if self._threads > 1:
+                POOL.wake(self._threads)
+            if timings is None:
+                self._run(self._record.offset, given, workspace.address, POOL.address)
+            else:
+                self._time_steps(given, workspace, timings)
+        finally:
+            workspace.give_back()
 
-    def _time_steps(self, given: bytes, workspace: Ref, timings: list[float]) -> None:
+    def _time_steps(self, given: bytes, workspace: Workspace, timings: list[float]) -> None:
         for index in range(self._fields.step_count):
             step = self._fields.steps + index * record_bytes(StepRecord)
             record = Ref.record(self._fields._replace(steps=step, step_count=1))
             POOL.wake(self._threads)
             start = time.perf_counter()
-            self._run(record.offset, given, workspace.offset, POOL.address)
+            self._run(record.offset, given, workspace.address, POOL.address)
             timings.append(time.perf_counter() - start)
 
 
 @functools.lru_cache
 def _entry(buffers: int) -> tuple[Callable[..., bytes], Callable[..., None]]:
     """What packs this many addresses, and the scheduler."""
-    return struct.Struct(f"{buffers}Q").pack, jit.function(RunProgram(jit.host_architecture()))
-
-
-def _room_to_grow(size: int) -> int:
-    """A sequence that grows would need new pages at every run. Those that are never touched cost nothing."""
-    return max(size, min(1 << (size - 1).bit_length(), _MAX_KEPT_BYTES))
+    return struct.Struct(f"{buffers}Q").pack, jit.function(RunProgram(jit.host_architecture()), keeps_gil=True)

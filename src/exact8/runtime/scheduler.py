@@ -11,6 +11,8 @@ what it reads is stable.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from exact8.jit import BOOL, I64, Kernel, Pointer, Target, Value, Var, loop, whe
 from . import cpu
 from .floats import default_float_control
 from .records import CACHE_LINE, Ref, read
+from .stopping import InterpreterRecord, Watch, watching_without_gil
 
 MAX_THREADS = 1024
 MAX_TASKS = (1 << 24) - 1
@@ -54,6 +57,7 @@ class ProgramRecord(NamedTuple):
     """A `Ref` for each, into the workspace or an argument."""
     temporary_count: int
     given_count: int
+    interpreter: Ref
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,10 @@ class _SchedulerKernel(Kernel):
 
 @dataclass(frozen=True)
 class RunProgram(_SchedulerKernel):
-    """Runs every step. While another caller has the pool, this one works alone rather than wait."""
+    """Runs every step. While another caller has the pool, this one works alone rather than wait.
+
+    It is called with the GIL.
+    """
 
     def emit(self, record: Pointer, given: Pointer, workspace: Pointer, pool: Pointer) -> None:
         program, state = read(ProgramRecord, record, given), pool.view(I64)
@@ -77,8 +84,9 @@ class RunProgram(_SchedulerKernel):
             (buffers + index).store_pointer((given.view(I64) + index).load_pointer())
         for index in loop(0, program.temporary_count):
             (buffers + ~index).store_pointer(read(_Place, program.temporary_places, buffers, index).address)
-        with default_float_control(self.architecture):
-            for index in loop(0, program.step_count):
+        interpreter = read(InterpreterRecord, program.interpreter, given)
+        with watching_without_gil(self.architecture, interpreter) as watch, default_float_control(self.architecture):
+            for index in _watched_loop(program.step_count, watch):
                 step = read(StepRecord, program.steps, buffers, index)
                 threads = jit.minimum(program.threads, step.task_count)
                 shared = Var(threads > 1)
@@ -90,22 +98,22 @@ class RunProgram(_SchedulerKernel):
                     (state + _BUFFERS).store_pointer(buffers)
                     (state + _SCRATCH).store_pointer(scratch)
                     state[_SCRATCH_STRIDE] = program.scratch_stride
-                    self._share(state, step.task_count, threads)
+                    self._share(state, step.task_count, threads, watch)
                     (state + _BUSY).store_release(0)
                 with when(~shared):
                     _forget(scratch)
-                    for task in loop(0, step.task_count):
+                    for task in _watched_loop(step.task_count, watch):
                         step.task.call(step.arguments, buffers, task, scratch)
 
-    def _share(self, state: Pointer, tasks: Value, threads: Value) -> None:
+    def _share(self, state: Pointer, tasks: Value, threads: Value, watch: Watch) -> None:
         (state + _UNFINISHED).store_release(tasks)
         for thread in loop(0, threads):
             first, end = tasks * thread // threads, tasks * (thread + 1) // threads
             _queue(state, thread).store_release(first | (end << _END_SHIFT) | (threads << _LIMIT_SHIFT))
         (state + _THREADS).store_release(threads)
         (state + _EPOCH).store_release(state[_EPOCH] + 1)
-        _drain(state, jit.constant(I64, 0), threads)
-        for _ in while_(lambda: (state + _UNFINISHED).load_acquire() != 0):
+        _drain(state, jit.constant(I64, 0), threads, watch)
+        for _ in while_(lambda: (state + _UNFINISHED).load_acquire() > 0):
             cpu.spin_hint(self.architecture)
 
 
@@ -129,6 +137,16 @@ class WorkerLoop(_SchedulerKernel):
                 idle += 1
 
 
+def _watched_loop(count: Value, watch: Watch) -> Iterator[Value]:
+    """Polls between its rounds, and ends early if the run is stopped."""
+    index = Var(0)
+    for _ in while_(lambda: (index < count) & watch.may_go_on):
+        yield index.get()
+        index += 1
+        with when(index < count):
+            watch.poll()
+
+
 def _queue(state: Pointer, thread: Value) -> Pointer:
     return state + (_QUEUES + thread * _APART)
 
@@ -138,7 +156,8 @@ def _forget(scratch: Pointer) -> None:
     scratch.view(I64).store(-1)
 
 
-def _drain(state: Pointer, thread: Value, threads: Value) -> None:
+def _drain(state: Pointer, thread: Value, threads: Value, watch: Watch | None = None) -> None:
+    """The caller has a `watch`. Once that stops the run, it claims the remaining tasks and drops them."""
     # Reported only at the end. Until then the step cannot finish, so all tasks done here are of one step.
     done = Var(0)
     for distance in loop(0, threads):
@@ -155,7 +174,10 @@ def _drain(state: Pointer, thread: Value, threads: Value) -> None:
                 with when(done == 0):
                     _forget(scratch)
                 task, arguments, buffers = ((state + at).load_pointer() for at in (_TASK, _ARGUMENTS, _BUFFERS))
-                task.call(arguments, buffers, jit.select(is_own, first, end - 1), scratch)
+                with when(watch.may_go_on) if watch else contextlib.nullcontext():
+                    task.call(arguments, buffers, jit.select(is_own, first, end - 1), scratch)
+                    if watch:
+                        watch.poll()
                 done += 1
     with when(done > 0):
         (state + _UNFINISHED).atomic_add(-done)
