@@ -1,4 +1,4 @@
-"""Prints the coefficients in `exact8/kernels/transcendental.py`. Needs mpmath."""
+"""Prints the coefficients in `transcendental.py` and `float64.py` of `exact8/kernels/formula`. Needs mpmath."""
 
 import math
 
@@ -30,6 +30,22 @@ def fit(name, x, target, scale, degree, denominator_degree=0):
         print(f"{name}{suffix} = ({', '.join(str(np.float32(c)) for c in coefficients)})")
 
 
+def scaled_erfc(t):
+    """`(1 + 2 x) exp(x^2) erfc(x)`, where `t = (x - 4) / (x + 4)`. It stays between 1 and 1.3."""
+    x = 4 * (1 + t) / (1 - t)
+    return (1 + 2 * x) * mpmath.exp(x * x) * mpmath.erfc(x)
+
+
+def print_float64():
+    coefficients, error = mpmath.chebyfit(scaled_erfc, [-1, 0.75], 24, error=True)
+    print(f"# _ERFC: largest error {float(error):.1e} before rounding")
+    print(f"_ERFC = {tuple(map(float, reversed(coefficients)))}")
+    print(f"_TURNS_IN_A_RADIAN = 0x{int(2**1216 / (2 * mpmath.pi)):X}")
+    ln2_high = mpmath.floor(mpmath.ln2 * 2**40) / 2**40
+    print(f"_LN2_HIGH, _LN2_LOW = {float(ln2_high)}, {float(mpmath.ln2 - ln2_high)}")
+    print(f"_PI_LOW = {float(mpmath.pi - math.pi)}")
+
+
 def main():
     r = nodes(-math.log(2) / 2, math.log(2) / 2)
     fit("_EXP", r, (np.expm1(r) - r) / r**2, r**2 / np.expm1(r), 4)
@@ -44,6 +60,8 @@ def main():
     fit("_NORMAL_TAIL", t, (root - 1) / t, 8 * tail / root * t * np.maximum(t, 0.3), 7)
     with mpmath.workprec(300):
         print(f"_INVERSE_PI = 0x{int(2**196 / mpmath.pi):X}")
+    with mpmath.workprec(1400):
+        print_float64()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from .shape import scalar
 
 _FLOAT_FUNCTIONS = {
     "Exp": "exp", "Log": "log", "Erf": "erf", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus",
-    "Sin": "sin", "Cos": "cos",
+    "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan", "Sinh": "sinh",
+    "Cosh": "cosh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
 }  # fmt: skip
 # Each with the kinds of dtype that it takes.
 _UNARY = {
@@ -43,9 +44,8 @@ def _of_kind(kinds: str, x: Tensor) -> Tensor:
 
 
 def function(name: str, x: Tensor) -> Tensor:
-    """One of the float32 functions that we define by a polynomial."""
-    require(FLOAT32, x)
-    return apply(name, x)
+    """One of the functions that we define by a polynomial."""
+    return apply(name, _of_kind("f", x))
 
 
 def _unary(name: str, kinds: str, x: Tensor) -> Tensor:
@@ -98,9 +98,8 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
         return x * x if exponent.value.item() == 2 else x * x * x
     if _of_kind("fi", x).dtype.kind == "i" and exponent.dtype.kind in "iu":
         return apply("integer_power", x, exponent.to(x.dtype))
-    if x.dtype.kind == "f":
-        require(FLOAT32, x)
-    return apply("power", x.to(FLOAT32), exponent.to(FLOAT32)).to(x.dtype)
+    real = x.dtype if x.dtype.kind == "f" else FLOAT32
+    return apply("power", x.to(real), exponent.to(real)).to(x.dtype)
 
 
 @operator("Sum", elementwise=True)
@@ -181,8 +180,8 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @operator("HardSigmoid", elementwise=True)
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    require(FLOAT32, x)
-    return quantized.clamp(x * alpha + beta, 0.0, 1.0)
+    line = _of_kind("f", x) * alpha + beta
+    return quantized.clamp(line, 0.0, 1.0) if x.dtype == FLOAT32 else line.apply("at_least", 0).apply("at_most", 1)
 
 
 @operator("HardSwish", elementwise=True)
@@ -197,7 +196,7 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate != "tanh":
         raise ValueError(f"approximate is {quoted(approximate)}")
     gate = function("tanh", x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
-    return x * apply("fma", gate, 0.5, 0.5)
+    return x * (apply("fma", gate, 0.5, 0.5) if x.dtype == FLOAT32 else gate * 0.5 + 0.5)
 
 
 @operator("Elu", elementwise=True)
@@ -233,6 +232,13 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @operator("ThresholdedRelu", elementwise=True)
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return apply("where", apply("greater", _of_kind("f", x), alpha, dtype=BOOL), x, 0, mixed=True)
+
+
+@operator("Shrink", elementwise=True)
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = x.plain() if x.dtype.kind == "f" else _of_kind("iu", x).to(np.float64)
+    above = apply("where", apply("greater", real, lambd, dtype=BOOL), real - bias, 0, mixed=True)
+    return where(apply("less", real, -lambd, dtype=BOOL), real + bias, above).to(x.dtype)
 
 
 @operator("IsInf", elementwise=True)

@@ -13,8 +13,9 @@ from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import F16, F32, F64, I32, U8, U16, Type, Value, Var, select, while_
 
+from . import transcendental  # noqa: F401
+from .float_parts import copy_sign
 from .terms import OPERATIONS, Emitter, convert, operation, typeless
-from .transcendental import copy_sign
 
 
 def _predicate(test: Callable[..., Value]) -> Emitter:

@@ -1,18 +1,31 @@
 """Transcendental functions of float32, from operations that give the same bits on every CPU.
 
 Error bounds are against the true value, in units in the last place (ulp) of float32. NaN stays NaN.
+Each operation also takes float64, for which `float64.py` defines it.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import F32, F64, I32, I64, Type, Value, select
 
-from .terms import ROUNDER_BITS, operation
+from . import float64
+from .float_parts import (
+    copy_sign,
+    limit,
+    polynomial,
+    power_of_two,
+    split_exponent,
+    with_log_limits,
+    with_lost_part,
+    with_power_limits,
+)
+from .terms import OPERATIONS, ROUNDER_BITS, Emitter, operation
 
 # From scripts/fit_polynomials.py. The constant term comes first.
 _EXP = (0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522)
@@ -27,7 +40,7 @@ _INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820F
 _INVERSE_PI_BITS = 196
 _PIECE_BITS = 28  # A float32 times this many bits is exact in float64, and even from 2^52 on.
 
-# Taylor series, for float64.
+# Taylor series, for steps in float64 towards a float32 result.
 _WIDE_EXP = tuple(1 / math.factorial(k) for k in range(11))
 _WIDE_LOG = tuple(2 / k for k in range(1, 17, 2))
 _WIDE_SIN = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(1, 17, 2))
@@ -40,29 +53,28 @@ _WIDE_ROUNDER = 1.5 * 2**52
 _BIAS = 127
 
 
-def copy_sign(magnitude: Value, sign: Value) -> Value:
-    return jit.intrinsic(f"copysign.{magnitude.type.suffix}", magnitude.type, magnitude, sign)
+def _or_in_float64(wide: Callable[..., Value]) -> Callable[[Emitter], Emitter]:
+    """Register a function of float32, and what stands in for it in float64."""
+
+    def register(narrow: Emitter) -> Emitter:
+        @functools.wraps(narrow)
+        def emit(isa: Isa, type: Type, *inputs: Value) -> Value:
+            return wide(*inputs) if inputs[0].type.element == F64 else narrow(isa, type, *inputs)
+
+        return operation(emit)
+
+    return register
 
 
-def _limit(x: Value, low: float, high: float) -> Value:
-    """Unlike `jit.clamp`, keeps NaN."""
-    return jit.minimum(high, jit.maximum(low, x))
+def _by_way_of_float64(wide: Callable[[Value], Value]) -> Emitter:
+    """Within 0.501 ulp."""
+    return lambda _isa, type, x: wide(x.to(F64)).to(type)
 
 
-def _polynomial(
-    x: Value, coefficients: Sequence[float], multiply_add: Callable[..., Value] = lambda a, b, c: a * b + c
-) -> Value:
-    total = jit.constant(x.type, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = multiply_add(total, x, coefficient)
-    return total
-
-
-def _power_of_two(biased_exponent: Value) -> Value:
-    """Only the low bits count, so the exponent may still have a rounder's bits above it."""
-    if biased_exponent.type.bits == 64:
-        return (biased_exponent << 52).view(F64)
-    return (biased_exponent << 23).view(F32)
+OPERATIONS.update(
+    (name, _by_way_of_float64(getattr(float64, name)))
+    for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+)
 
 
 def _reduce_by_ln2(isa: Isa, x: Value, bias: int) -> tuple[Value, Value]:
@@ -73,17 +85,17 @@ def _reduce_by_ln2(isa: Isa, x: Value, bias: int) -> tuple[Value, Value]:
 
 
 def _exp_reduced(isa: Isa, r: Value) -> Value:
-    return _polynomial(r, (1, 1, *_EXP), isa.fma)
+    return polynomial(r, (1, 1, *_EXP), isa.fma)
 
 
 def _expm1_reduced(isa: Isa, r: Value) -> Value:
-    return isa.fma(r * r, _polynomial(r, _EXP, isa.fma), r)
+    return isa.fma(r * r, polynomial(r, _EXP, isa.fma), r)
 
 
 def _scaled_exp(isa: Isa, x: Value, shift: int) -> Value:
     """`2^shift e^x` for x <= 0. At the lower limit the exponent's field is 0, and so is the result."""
     exponent, r = _reduce_by_ln2(isa, jit.maximum(-(_BIAS + shift) * _LN2, x), _BIAS + shift)
-    return _exp_reduced(isa, r) * _power_of_two(exponent)
+    return _exp_reduced(isa, r) * power_of_two(exponent)
 
 
 def exp_nonpositive(isa: Isa, x: Value) -> Value:
@@ -91,33 +103,33 @@ def exp_nonpositive(isa: Isa, x: Value) -> Value:
     return _scaled_exp(isa, x, 0)
 
 
-@operation
+@_or_in_float64(float64.exp)
 def exp(isa: Isa, _: Type, x: Value) -> Value:
     """Within 1.5 ulp. Scaling in two steps reaches the subnormals and infinity with one rounding."""
-    rounded, r = _reduce_by_ln2(isa, _limit(x, -105, 89), 2 * _BIAS)
+    rounded, r = _reduce_by_ln2(isa, limit(x, -105, 89), 2 * _BIAS)
     exponents = rounded - ROUNDER_BITS
     first = exponents >> 1
-    return _exp_reduced(isa, r) * _power_of_two(first) * _power_of_two(exponents - first)
+    return _exp_reduced(isa, r) * power_of_two(first) * power_of_two(exponents - first)
 
 
-@operation
+@_or_in_float64(float64.expm1)
 def expm1(isa: Isa, _: Type, x: Value) -> Value:
     """Within 2 ulp. It computes half the result, because 2^n alone can overflow."""
-    exponent, r = _reduce_by_ln2(isa, _limit(x, -20, 89), _BIAS - 1)
-    scale = _power_of_two(exponent)
+    exponent, r = _reduce_by_ln2(isa, limit(x, -20, 89), _BIAS - 1)
+    scale = power_of_two(exponent)
     return select(abs(x) < 2.0**-25, x, isa.fma(_expm1_reduced(isa, r), scale, scale - 0.5) * 2)
 
 
-@operation
+@_or_in_float64(float64.tanh)
 def tanh(isa: Isa, _: Type, x: Value) -> Value:
     """Within 3 ulp, and never beyond 1."""
     exponent, r = _reduce_by_ln2(isa, jit.minimum(20, abs(x + x)), _BIAS)
-    scale = _power_of_two(exponent)
+    scale = power_of_two(exponent)
     growth = isa.fma(_expm1_reduced(isa, r), scale, scale - 1)
     return copy_sign(growth / (growth + 2), x)
 
 
-@operation
+@_or_in_float64(float64.sigmoid)
 def sigmoid(isa: Isa, _: Type, x: Value) -> Value:
     """Within 3 ulp. Both sides of the quotient are scaled up, so that only the division can underflow."""
     shift = 32
@@ -125,63 +137,50 @@ def sigmoid(isa: Isa, _: Type, x: Value) -> Value:
     return select(x < 0, decay, 1 << shift) / (decay + (1 << shift))
 
 
-def _split_exponent(x: Value) -> tuple[Value, Value]:
-    """The integer `n` and `m` from sqrt(1/2) to sqrt(2), where `x = 2^n m` is positive and normal."""
-    integer, fraction_bits = (I32, 23) if x.type.bits == 32 else (I64, 52)
-    bits = x.view(integer)
-    n = (bits - jit.constant(x.type, math.sqrt(0.5)).view(integer)) >> fraction_bits
-    return n.to(I32).to(x.type), (bits - (n << fraction_bits)).view(x.type.element)
-
-
 def _log_of_parts(isa: Isa, n: Value, m: Value) -> Value:
     f = m - 1
-    small_terms = isa.fma(f * f, _polynomial(f, _LOG, isa.fma), n * _LN2_LOW)
+    small_terms = isa.fma(f * f, polynomial(f, _LOG, isa.fma), n * _LN2_LOW)
     return isa.fma(n, _LN2_HIGH, f + small_terms)
 
 
-def _with_log_limits(x: Value, logarithm: Value) -> Value:
-    """Fills in the logarithms of 0, infinity and NaN."""
-    return select(x == 0, -math.inf, select(x < math.inf, logarithm, x))
-
-
-@operation
+@_or_in_float64(float64.log)
 def log(isa: Isa, _: Type, x: Value) -> Value:
     """Within 1.5 ulp."""
     is_subnormal = x < 2.0**-126
-    n, m = _split_exponent(select(is_subnormal, x * 2**23, x))
+    n, m = split_exponent(select(is_subnormal, x * 2**23, x))
     logarithm = _log_of_parts(isa, select(is_subnormal, n - 23, n), m)
-    return _with_log_limits(x, select(x < 0, math.nan, logarithm))
+    return with_log_limits(x, select(x < 0, math.nan, logarithm))
 
 
-@operation
+@_or_in_float64(float64.log1p)
 def log1p(isa: Isa, type: Type, x: Value) -> Value:
-    """`log(1 + x)` for a finite `x` from 0 on."""
+    """`log(1 + x)`, within 2 ulp. It keeps the sign of a zero."""
     total = 1 + x
-    return log(isa, type, total) + (x - (total - 1)) / total
+    return with_lost_part(x, total, log(isa, type, total))
 
 
-@operation
+@_or_in_float64(float64.softplus)
 def softplus(isa: Isa, type: Type, x: Value) -> Value:
     """`log(1 + e^x)`, within 3 ulp."""
     decay = exp(isa, type, -abs(x))
     total = 1 + decay
     lost_in_rounding = decay - (total - 1)
-    return jit.maximum(0, x) + (_log_of_parts(isa, *_split_exponent(total)) + lost_in_rounding / total)
+    return jit.maximum(0, x) + (_log_of_parts(isa, *split_exponent(total)) + lost_in_rounding / total)
 
 
-@operation
+@_or_in_float64(float64.erf)
 def erf(isa: Isa, _: Type, x: Value) -> Value:
     """Within 4e-7, never beyond 1, and exactly 1 from 4 on."""
-    x = _limit(x, -4, 4)
+    x = limit(x, -4, 4)
     square = x * x
-    ratio = _polynomial(square, _ERF_NUMERATOR, isa.fma) / _polynomial(square, _ERF_DENOMINATOR, isa.fma)
-    return _limit(x * ratio, -1, 1)
+    ratio = polynomial(square, _ERF_NUMERATOR, isa.fma) / polynomial(square, _ERF_DENOMINATOR, isa.fma)
+    return limit(x * ratio, -1, 1)
 
 
-@operation
+@_or_in_float64(float64.normal_cdf)
 def normal_cdf(isa: Isa, _: Type, x: Value) -> Value:
     """`(1 + erf(x / sqrt(2))) / 2`, without its cancellation in the lower tail. Exactly 0 below -7."""
-    inverse_tail = _polynomial(abs(x), (1.0, *_NORMAL_TAIL), isa.fma)
+    inverse_tail = polynomial(abs(x), (1.0, *_NORMAL_TAIL), isa.fma)
     for _squaring in range(4):
         inverse_tail = inverse_tail * inverse_tail
     tail = 0.5 / select(abs(x) > 7, math.inf, inverse_tail)
@@ -189,30 +188,24 @@ def normal_cdf(isa: Isa, _: Type, x: Value) -> Value:
 
 
 def _wide_log(x: Value) -> Value:
-    n, m = _split_exponent(x)
+    n, m = split_exponent(x)
     s = (m - 1) / (m + 1)
-    return _with_log_limits(x, n * _LN2 + s * _polynomial(s * s, _WIDE_LOG))
+    return with_log_limits(x, n * _LN2 + s * polynomial(s * s, _WIDE_LOG))
 
 
 def _wide_exp(x: Value) -> Value:
     """For results that will be rounded to float32."""
-    x, rounder = _limit(x, -110, 110), _WIDE_ROUNDER + 1023
+    x, rounder = limit(x, -110, 110), _WIDE_ROUNDER + 1023
     rounded = x * (1 / _LN2) + rounder
-    return _polynomial(x - (rounded - rounder) * _LN2, _WIDE_EXP) * _power_of_two(rounded.view(I64))
+    return polynomial(x - (rounded - rounder) * _LN2, _WIDE_EXP) * power_of_two(rounded.view(I64))
 
 
-@operation
+@_or_in_float64(float64.power)
 def power(_isa: Isa, _: Type, x: Value, y: Value) -> Value:
     """C's `powf`, within 0.501 ulp: so exact wherever float32 holds the result."""
     x, y = jit.unify(x, y)
     magnitude = _wide_exp(y.to(F64) * _wide_log(abs(x).to(F64))).to(F32)
-    bounded = jit.clamp(y, -(2**24), 2**24)  # Every float32 beyond is an even integer too.
-    whole = bounded.to(I32)
-    is_integer = whole.to(F32) == bounded
-    signed = select(is_integer & ((whole & 1) == 1), copy_sign(magnitude, x), magnitude)
-    is_complex = ~is_integer & (x < 0) & (x > -math.inf)
-    is_one = (y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf))
-    return select(is_one, 1, select(is_complex, math.nan, signed))
+    return with_power_limits(x, y, magnitude)
 
 
 def _modulo_two(x: Value) -> Value:
@@ -233,17 +226,17 @@ def _sine(x: Value, phase: float) -> Value:
         rounded = half_turns + _WIDE_ROUNDER
         half_turns, parity = half_turns - (rounded - _WIDE_ROUNDER), parity ^ rounded.view(I64)
     angle = half_turns * math.pi
-    sine = angle * _polynomial(angle * angle, _WIDE_SIN)
+    sine = angle * polynomial(angle * angle, _WIDE_SIN)
     return (sine.view(I64) ^ (parity << 63)).view(F64).to(F32)
 
 
-@operation
+@_or_in_float64(float64.sin)
 def sin(_isa: Isa, _: Type, x: Value) -> Value:
     """Within 0.51 ulp for every finite float32."""
     return _sine(x, -0.0)  # Adding this zero keeps the sign of the other.
 
 
-@operation
+@_or_in_float64(float64.cos)
 def cos(_isa: Isa, _: Type, x: Value) -> Value:
     """Within 0.51 ulp for every finite float32."""
     return _sine(x, 0.5)
