@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -15,6 +16,10 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 """While a model is planned, its sizes may be open: see `exact8.sizes`."""
 Rounding: TypeAlias = Literal["half_even", "half_away"]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+HALVES = (np.dtype(np.float16), BFLOAT16)
+"""Types for storage only: arithmetic on them is float32."""
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -63,6 +68,18 @@ class Span(NamedTuple):
     @property
     def length(self) -> int:
         return self.stop - self.start
+
+
+def is_float(dtype: DType) -> bool:
+    """To NumPy, bfloat16 is of another kind."""
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def with_plain_booleans(array: Array) -> Array:
+    """NumPy takes any byte but 0 for True, and kernels only 1. An array with other bytes is copied."""
+    if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        return np.asarray(array.view(np.uint8) != 0)
+    return array
 
 
 @functools.cache

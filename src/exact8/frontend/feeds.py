@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from exact8.graph.model import Graph, ModelError, Port, quoted
-from exact8.numerics import Array
+from exact8.numerics import Array, with_plain_booleans
 
 Conversion: TypeAlias = Callable[[Any, Port], Array]
 """From what a caller feeds to an aligned C-contiguous array that suits the port."""
@@ -42,10 +42,10 @@ def checked_array(value: object, port: Port) -> Array:
         raise _fault(port, f"must have dtype {port.dtype}, not {array.dtype}")
     if port.shape is not None and array.shape != port.shape and not fits(array.shape, port.shape):
         raise _fault(port, f"must have shape {list(port.shape)}, not {list(array.shape)}")
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        return array
     try:
-        return np.array(array, port.dtype, order="C")
+        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+            array = np.array(array, port.dtype, order="C")
+        return with_plain_booleans(array)
     except MemoryError:
         raise _fault(port, f"of shape {list(array.shape)} is too large for memory") from None
 

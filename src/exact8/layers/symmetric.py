@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from exact8.isa import current_isa
-from exact8.jit import F32
+from exact8.jit import F32, U8
 from exact8.kernels.formula import stages
 from exact8.kernels.formula.terms import Term
 from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.packing import pack_weights
 from exact8.kernels.matmul.product import Product
+from exact8.kernels.rows.symmetric import SMALLEST_NORMAL
 from exact8.kernels.view import View
 from exact8.numerics import Array, Codes, Quantization, row_count, sum_bound
 from exact8.plan.operations import MatrixProduct, RowQuantization, Stage
@@ -115,7 +116,10 @@ def _plan(problem: _Problem, weights: PackedWeights) -> Job:
     codes = View.dense(temporary(0), INT8, (rows, weights.depth))
     scales = View.dense(temporary(1), FLOAT32, (rows, 1))
     product = Product.of(weights, (INT8, INT8), problem.weights.zero_point, (weights.columns,))
-    value = product.exact_sums(np.zeros((), np.int64)).to(F32) * (Term.load(scales) * problem.weights.scale)
+    sums, row_scale = product.exact_sums(np.zeros((), np.int64)).to(F32), Term.load(scales)
+    step = row_scale * problem.weights.scale
+    has_underflowed = step.apply("less", SMALLEST_NORMAL, type=U8)
+    value = has_underflowed.apply("where", sums * row_scale * problem.weights.scale, sums * step, type=F32)
     formula = stages.finish(value if problem.bias is None else value + problem.bias, problem.output)
     out = View.dense(argument(1), x.dtype, (rows, weights.columns))
     operations = (

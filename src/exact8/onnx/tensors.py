@@ -8,7 +8,7 @@ import numpy as np
 
 from exact8.frontend.source import Source
 from exact8.graph.model import ModelError, quoted
-from exact8.numerics import Array, DType
+from exact8.numerics import HALVES, Array, DType, with_plain_booleans
 
 from .schema import SparseTensorProto, TensorProto, text
 from .types import check_shape, element_type
@@ -51,10 +51,8 @@ class TensorReader:
             raise ModelError(
                 f"{subject} has {len(raw)} bytes of data, but {dtype} of shape {shape} takes {count * dtype.itemsize}"
             )
-        values = np.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype, copy=False).view(dtype)
-        if dtype == np.bool_ and values.view(np.uint8).max(initial=0) > 1:
-            values = values.view(np.uint8) != 0
-        return frozen(values.reshape(shape))
+        bits = np.frombuffer(raw, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
+        return frozen(with_plain_booleans(bits.view(dtype)).reshape(shape))
 
     def sparse(self, tensor: SparseTensorProto, subject: str) -> Array:
         shape = list(tensor.dims)
@@ -98,6 +96,8 @@ class TensorReader:
 
 
 def _typed_values(tensor: TensorProto, subject: str, dtype: DType, shape: list[int]) -> Array:
+    if dtype in HALVES:
+        return _typed_values(tensor, subject, np.dtype(np.uint16), shape).view(dtype)
     field, stored_type = _TYPED_FIELDS.get(dtype.name, ("int32_data", np.int32))
     stored = np.array(getattr(tensor, field), stored_type)
     if stored.size != math.prod(shape):

@@ -12,14 +12,14 @@ from exact8.numerics import Array
 from ..model import quoted
 from ..registry import Quantizations, operator
 from ..tracing import quantized
-from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, require
+from ..tracing.tensor import BOOL, FLOAT32, UINT8, Tensor, apply, require
 from .dtypes import dtype_of
 from .shape import scalar
 
 _FLOAT_FUNCTIONS = {
     "Exp": "exp", "Log": "log", "Erf": "erf", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus",
     "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan", "Sinh": "sinh",
-    "Cosh": "cosh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
+    "Cosh": "cosh", "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh", "Expm1": "expm1", "Log1p": "log1p",
 }  # fmt: skip
 # Each with the kinds of dtype that it takes.
 _UNARY = {
@@ -142,6 +142,14 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 @operator("CastLike", elementwise=True)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.to(like.dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise TypeError(f"it cannot read {x.dtype} as {dtype}, which has another size")
+    return x.reinterpreted(UINT8).to(BOOL) if dtype == BOOL else x.reinterpreted(dtype)
 
 
 @operator("Relu", elementwise=True)

@@ -12,6 +12,7 @@ from ..calls import Call
 from ..model import Graph, Node, fingerprint, names_read
 from ..registry import Quantizations, operator_of
 from ..tracing.trace import ModelResources
+from .halves import widen_halves
 from .patterns import fuse_patterns
 
 _SMALL_CONSTANT_BYTES = 256
@@ -21,7 +22,7 @@ MAX_HOPS = 4
 
 def simplify(graph: Graph, resources: ModelResources) -> Graph:
     """A new graph with the same inputs and outputs."""
-    graph = _without_dead_nodes(graph)
+    graph = _without_dead_nodes(widen_halves(graph))
     graph = _merge_duplicates(_fold_constants(graph, resources))
     return _without_dead_nodes(fuse_patterns(graph))
 

@@ -20,7 +20,7 @@ from exact8.jit import Type
 from exact8.kernels.formula import operations  # noqa: F401  Registers what formulas may use.
 from exact8.kernels.formula.terms import Term, linearize
 from exact8.kernels.view import View, inverse
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import BFLOAT16, Array, DType, Shape
 from exact8.plan.layout import is_identity, order_of_largest, settle_moved_axes
 from exact8.plan.memory import SizeTable, check_shape, check_size
 from exact8.plan.operations import Elementwise, Stage, Staged
@@ -32,6 +32,7 @@ from .trace import Trace
 
 BOOL, FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 UINT8, INT8, INT32, INT64 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
+_UINT16 = np.dtype(np.uint16)
 
 TensorOrValue: TypeAlias = "Tensor | ArrayLike"
 
@@ -305,9 +306,27 @@ class Tensor:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
+        if self.dtype == BFLOAT16:
+            return self._widened_bfloat16().to(dtype)
+        if dtype == BFLOAT16:
+            return apply("narrow_bfloat16", self, dtype=_UINT16).reinterpreted(dtype)
         if self.value is not None and (self.dtype.kind != "f" or dtype.kind in "fb"):
             return Tensor.constant(self.value.astype(dtype))
         return apply("to_bool" if dtype == BOOL else "cast", self, dtype=dtype)
+
+    def _widened_bfloat16(self) -> Tensor:
+        if self.value is not None:
+            return Tensor.constant(self.value.astype(FLOAT32))
+        return apply("widen_bfloat16", self.reinterpreted(_UINT16), dtype=FLOAT32)
+
+    def reinterpreted(self, dtype: DType) -> Tensor:
+        """The same bits, as a type of the same size."""
+        x = self.plain()
+        if x.value is not None:
+            return Tensor.constant(x.value.view(dtype))
+        if not x.is_pending:
+            x = Tensor.of(replace(x.stored(), dtype=np.dtype(f"u{dtype.itemsize}")))
+        return x if x.dtype == dtype else _Reinterpreted(x, dtype)
 
     def apply(self, operation: str, *others: TensorOrValue) -> Tensor:
         return apply(operation, self, *others)
@@ -332,6 +351,29 @@ class Tensor:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+
+class _Reinterpreted(Tensor):
+    """It is computed and copied in its source's type, so a NaN keeps its bits."""
+
+    def __init__(self, source: Tensor, dtype: DType) -> None:
+        super().__init__(dtype, source.shape)
+        self._source = source
+
+    def reinterpreted(self, dtype: DType) -> Tensor:
+        return self._source.reinterpreted(dtype)
+
+    def settle(self) -> None:
+        self._source.settle()
+
+    def natural_order(self) -> Sequence[int]:
+        return self._source.natural_order()
+
+    def stored(self, order: Sequence[int] | None = None) -> View:
+        return replace(self._source.stored(order), dtype=self.dtype)
+
+    def store_in(self, out: View) -> None:
+        self._source.store_in(replace(out, dtype=self._source.dtype))
 
 
 def apply(operation: str, *operands: TensorOrValue, dtype: DType | None = None, mixed: bool = False) -> Tensor:

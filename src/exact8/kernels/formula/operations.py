@@ -11,11 +11,13 @@ from collections.abc import Callable
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, F64, I32, U8, U16, Type, Value, Var, select, while_
+from exact8.jit import F16, F32, F64, I32, U8, U16, U32, Type, Value, Var, select, while_
 
 from . import transcendental  # noqa: F401
 from .float_parts import copy_sign
 from .terms import OPERATIONS, Emitter, convert, operation, typeless
+
+_BFLOAT16_NAN = 0x7FC0
 
 
 def _predicate(test: Callable[..., Value]) -> Emitter:
@@ -198,10 +200,23 @@ def _truncate(x: Value, type: Type) -> Value:
 
 
 def _narrow_to_odd(x: Value) -> Value:
-    """float64 to a float32 that rounds to the same float16: an inexact result gets an odd last bit."""
+    """float64 to a float32 that rounds to the same 16-bit float: an inexact result gets an odd last bit."""
     nearest = x.to(F32)
     bits, back = nearest.view(I32), nearest.to(F64)
     return select(abs(back - x) > 0, (bits - (abs(back) > abs(x)).to(I32)) | 1, bits).view(F32)
+
+
+@operation
+def narrow_bfloat16(isa: Isa, _: Type, x: Value) -> Value:
+    """Any type to the bits of the nearest bfloat16, half to even. An integer is first rounded to float32."""
+    real = _narrow_to_odd(x) if x.type.element == F64 else cast(isa, F32, x)
+    bits = real.view(U32)
+    return select(real != real, _BFLOAT16_NAN, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(U16)
+
+
+@operation
+def widen_bfloat16(_isa: Isa, _: Type, bits: Value) -> Value:
+    return (bits.to(U32) << 16).view(F32)
 
 
 @operation

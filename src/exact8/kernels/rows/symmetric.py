@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
+from exact8.jit import F16, F32, F64, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import Span, ceil_div
 from exact8.runtime import Ref, Step, read
 
 from ..base import IsaKernel, task_size
+from ..formula.operations import ceil
 from ..formula.terms import ROUNDER_BITS, nearest_half_away, to_codes
 from ..view import View
 
@@ -52,15 +56,24 @@ class QuantizeRows(IsaKernel):
     def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
         """Write the codes, and return the scale."""
         is_usable = (largest > 0) & (largest < math.inf)
-        with when(is_usable & (largest >= _TINY)):
-            self._quantize(values, codes, columns, [_LIMIT / largest], self.widths)
-        with when(is_usable & (largest < _TINY)):
-            boost = jit.constant(F32, _BOOST)
-            self._quantize(values, codes, columns, [boost, _LIMIT / (largest * boost)], (1,))
+        scale, info = Var(largest / _LIMIT), np.finfo(self.scale.dtype)
+        is_normal = largest >= _LIMIT * float(info.tiny)
+        with when(is_usable & (largest >= _TINY) & is_normal):
+            factor = _LIMIT / largest
+            self._quantize(values, codes, columns, lambda x: x * factor, self.widths)
+        with when(is_usable & (largest < _TINY) & is_normal):
+            boosted = _LIMIT / (largest * _BOOST)
+            self._quantize(values, codes, columns, lambda x: x * _BOOST * boosted, (1,))
+        with when(is_usable & ~is_normal):
+            # A subnormal scale has few bits, so the codes must follow from it as it is stored.
+            step = float(info.smallest_subnormal)
+            coarse = ceil(self.isa, F64, largest.to(F64) / (_LIMIT * step)) * step
+            self._quantize(values, codes, columns, lambda x: x.to(F64) / coarse, self.widths)
+            scale.set(coarse.to(F32))
         with when(~is_usable):
             for column, lanes in strips(0, columns, self.widths):
                 (codes + column).store(jit.constant(I8.x(lanes), 0))
-        return jit.select(is_usable, largest / _LIMIT, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
+        return jit.select(is_usable, scale, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
 
     def _largest_magnitude(self, values: Pointer, columns: Value) -> Value:
         """As bits. They order like the magnitudes, with NaN above infinity."""
@@ -71,13 +84,16 @@ class QuantizeRows(IsaKernel):
         return functools.reduce(jit.maximum, [jit.fold(each.get(), jit.maximum) for each in largest.values()])
 
     def _quantize(
-        self, values: Pointer, codes: Pointer, columns: Value, factors: list[Value], widths: tuple[int, ...]
+        self,
+        values: Pointer,
+        codes: Pointer,
+        columns: Value,
+        in_steps: Callable[[Value], Value],
+        widths: tuple[int, ...],
     ) -> None:
         """Needs no clamp: two roundings cannot take 127 as far as 127.5."""
         for column, lanes in strips(0, columns, widths):
-            scaled = self._to_float((values + column).load(lanes))
-            for factor in factors:
-                scaled = scaled * factor
+            scaled = in_steps(self._to_float((values + column).load(lanes)))
             (codes + column).store(self.isa.saturate(nearest_half_away(scaled), I8))
 
     def _to_float(self, bits: Value) -> Value:

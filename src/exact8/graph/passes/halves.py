@@ -1,0 +1,204 @@
+"""Makes float16 and bfloat16 storage types: afterwards only casts and table look-ups see them.
+
+Every other node reads and writes float32 where the model has a half type.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from exact8.numerics import HALVES, DType
+
+from ..model import Graph, Node, Port
+from ..operators.dtypes import DTYPES, NUMBERS
+from ..tracing.tensor import FLOAT32
+
+_RESULT_TYPES = ("dtype", "output_dtype", "output_datatype")
+_WORKING_TYPES = ("precision", "softmax_precision", "stash_type")
+
+# Results have the type of the first input, except for these.
+_TYPED_BY_INPUT = {
+    "Where": 1, "CastLike": 1, "DequantizeLinear": 1, "OneHot": 2, "com.microsoft.DequantizeLinear": 1,
+    "com.microsoft.EmbedLayerNormalization": 2, "com.microsoft.MatMulIntegerToFloat": 2, "com.microsoft.QAttention": 2,
+}  # fmt: skip
+_LEADING_FLOAT_RESULTS = {
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"), 0),
+    **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "Multinomial"), 0),
+    **dict.fromkeys(("QuantizeLinear", "com.microsoft.QuantizeLinear"), 0),
+    **dict.fromkeys(("TopK", "MaxPool", "Dropout", "Unique", "LayerNormalization"), 1),
+}
+_OTHER_RESULTS = {
+    "com.microsoft.EmbedLayerNormalization": (1,),
+    "com.microsoft.SkipLayerNormalization": (1, 2),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (1, 2),
+}
+
+
+def widen_halves(graph: Graph) -> Graph:
+    """The same inputs and outputs. Subgraphs take and return float32. It leaves dead nodes and casts of constants."""
+    return _Widening(graph).main_graph()
+
+
+class _Widening:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._nodes: list[Node] = []
+        self._half_of: dict[str, DType] = {}
+        """For each tensor to which the model gives a half type."""
+        self._wide: dict[str, str] = {}
+        """For those that exist in that type, the name of the float32 copy."""
+        self._tables: set[str] = set()
+        """The inputs and constants among them."""
+
+    def main_graph(self) -> Graph:
+        graph = self._graph
+        for port in graph.inputs:
+            self._add_table(port.name, port.dtype)
+        self._add_body(graph)
+        computed = {name for node in graph.nodes for name in node.outputs if name not in self._wide}
+        halves = {
+            port.name: half
+            for port in graph.outputs
+            if port.name in computed and (half := self._half_declared(port, port.name))
+        }
+        wide = {name: self._new_name(name, FLOAT32) for name in halves}
+        nodes = [_renamed(node, wide) for node in self._nodes] if wide else self._nodes
+        nodes += [_cast(wide[name], name, half) for name, half in halves.items()]
+        return replace(graph, nodes=nodes)
+
+    def _subgraph(self, graph: Graph, sources: Sequence[str]) -> Graph:
+        """Its last inputs are like the last of `sources`."""
+        outer, self._nodes = self._nodes, []
+        for port, source in zip(reversed(graph.inputs), [*reversed(sources), *[""] * len(graph.inputs)], strict=False):
+            if half := self._half_declared(port, source):
+                self._half_of[port.name] = half
+        self._add_body(graph)
+        nodes, self._nodes = self._nodes, outer
+        return Graph(nodes, graph.constants, *(list(map(self._wide_port, x)) for x in (graph.inputs, graph.outputs)))
+
+    def _half_declared(self, port: Port, like: str) -> DType | None:
+        return self._half_of.get(like) if port.dtype is None else _half(port.dtype)
+
+    def _wide_port(self, port: Port) -> Port:
+        if port.name not in self._half_of and not _half(port.dtype):
+            return port
+        return replace(port, name=self._wide.get(port.name, port.name), dtype=FLOAT32)
+
+    def _add_body(self, graph: Graph) -> None:
+        for name, value in graph.constants.items():
+            self._add_table(name, value.dtype)
+        for node in graph.nodes:
+            self._add_node(node)
+
+    def _add_table(self, name: str, dtype: DType | None) -> None:
+        if half := _half(dtype):
+            self._tables.add(name)
+            self._add_stored(name, half)
+
+    def _add_stored(self, name: str, half: DType) -> None:
+        self._half_of[name], self._wide[name] = half, self._new_name(name, FLOAT32)
+        self._nodes.append(_cast(name, self._wide[name], FLOAT32))
+
+    def _add_node(self, node: Node) -> None:
+        inputs = [self._wide.get(name, name) for name in node.inputs]
+        source, result = self._half_of.get(_at(node.inputs, 0)), _at(node.outputs, 0)
+        if node.op == "CastLike" and (like := self._half_of.get(node.inputs[1])):
+            self._add_node(replace(node, op="Cast", inputs=node.inputs[:1], attributes={"to": NUMBERS[like]}))
+        elif node.op == "Cast" and source and DTYPES.get(node.attributes["to"]) in (source, FLOAT32):
+            self._nodes.append(replace(node, op="Identity", inputs=inputs, attributes={}))
+            if node.attributes["to"] == NUMBERS[source] and result:
+                self._half_of[result] = source
+        elif node.op in ("Cast", "BitCast"):
+            if node.op == "BitCast" and source:
+                inputs = [self._stored(node.inputs[0])]
+            self._nodes.append(replace(node, inputs=inputs))
+            if (half := _half_numbered(node.attributes["to"])) and result:
+                self._add_stored(result, half)
+        elif node.op == "Gather" and source and result and node.inputs[0] in self._tables:
+            rows, self._half_of[result] = self._new_name(result, source), source
+            self._nodes.append(replace(node, inputs=[node.inputs[0], *inputs[1:]], outputs=[rows]))
+            self._nodes.append(_cast(rows, result, FLOAT32))
+        else:
+            attributes = {name: self._attribute(node, name) for name in node.attributes}
+            self._nodes.append(replace(node, inputs=inputs, attributes=attributes))
+            self._half_of.update((name, half) for name, half in self._results(node) if name and half)
+
+    def _stored(self, name: str) -> str:
+        if name in self._wide:
+            return name
+        stored = self._new_name(name, self._half_of[name])
+        self._nodes.append(_cast(name, stored, self._half_of[name]))
+        return stored
+
+    def _attribute(self, node: Node, name: str) -> Any:
+        value = node.attributes[name]
+        if isinstance(value, Graph):
+            return self._subgraph(value, node.inputs)
+        if isinstance(value, np.ndarray) and _half(value.dtype):
+            return value.astype(FLOAT32)
+        return NUMBERS[FLOAT32] if name in _RESULT_TYPES + _WORKING_TYPES and _half_numbered(value) else value
+
+    def _results(self, node: Node) -> list[tuple[str, DType | None]]:
+        """With the half types that the model gives them. A loop's body first returns its condition."""
+        if body := next((value for value in node.attributes.values() if isinstance(value, Graph)), None):
+            halves = [self._half_of.get(port.name) or _half(port.dtype) for port in body.outputs]
+            return list(zip(node.outputs, halves[node.op == "Loop" :], strict=False))
+        if stated := next(filter(None, map(node.attributes.get, _RESULT_TYPES)), None):
+            half = _half_numbered(stated)
+        elif node.op == "ConstantOfShape":
+            half = _half(getattr(node.attributes.get("value"), "dtype", None))
+        else:
+            half = self._half_of.get(_at(node.inputs, _TYPED_BY_INPUT.get(node.op, 0)))
+        floats = enumerate(node.outputs[: _LEADING_FLOAT_RESULTS.get(node.op)])
+        return [(name, half) for position, name in floats if position not in _OTHER_RESULTS.get(node.op, ())]
+
+    @functools.cached_property
+    def _taken(self) -> set[str]:
+        return set(_defined_names(self._graph))
+
+    def _new_name(self, name: str, dtype: DType) -> str:
+        name = f"{name} as {dtype}"
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        return name
+
+
+def _half(dtype: DType | None) -> DType | None:
+    return dtype if dtype is not None and dtype in HALVES else None
+
+
+def _half_numbered(number: object) -> DType | None:
+    return _half(DTYPES.get(number)) if isinstance(number, int) else None
+
+
+def _at(names: Sequence[str], position: int) -> str:
+    return names[position] if position < len(names) else ""
+
+
+def _cast(source: str, result: str, dtype: DType) -> Node:
+    return Node("Cast", f"{source} to {dtype}", [source], [result], {"to": NUMBERS[dtype]})
+
+
+def _defined_names(graph: Graph) -> Iterator[str]:
+    yield from graph.constants
+    yield from (port.name for port in graph.inputs)
+    for node in graph.nodes:
+        yield from node.outputs
+        for value in node.attributes.values():
+            yield from _defined_names(value) if isinstance(value, Graph) else ()
+
+
+def _renamed(node: Node, names: dict[str, str]) -> Node:
+    def in_graph(graph: Graph) -> Graph:
+        outputs = [replace(port, name=names.get(port.name, port.name)) for port in graph.outputs]
+        return replace(graph, nodes=[_renamed(each, names) for each in graph.nodes], outputs=outputs)
+
+    attributes = {key: in_graph(value) if isinstance(value, Graph) else value for key, value in node.attributes.items()}
+    inputs, outputs = ([names.get(name, name) for name in side] for side in (node.inputs, node.outputs))
+    return replace(node, inputs=inputs, outputs=outputs, attributes=attributes)
