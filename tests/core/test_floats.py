@@ -103,7 +103,23 @@ def test_rows_of_every_magnitude(isa, dtype):
     magnitudes = 2.0 ** np.arange(info.minexp - info.nmant, info.maxexp)
     x = cast(np.random.default_rng(0).uniform(-1.99, 1.99, (len(magnitudes), 45)) * magnitudes[:, None], dtype)
     Case("quantize_symmetric", {"x": x}, {}).check()
-    assert (np.abs(exact8.quantize_symmetric(x)[0]).max(axis=1) == 127).all()
+    codes, scales = exact8.quantize_symmetric(x)
+    assert (np.abs(codes).max(axis=1)[scales >= info.tiny] == 127).all()
+    steps = scales.astype(float)[:, None]
+    assert (steps > 0).all()
+    assert (np.abs(codes * steps - x) <= steps * np.where(steps < info.tiny, 0.5, 0.5 + 127 * float(info.eps))).all()
+
+
+def test_a_subnormal_scale_fits_its_codes(isa):
+    codes, scales = exact8.quantize_symmetric(np.float16([1e-6, -5e-7, 2e-6, 0]))
+    assert (codes.tolist(), scales.tolist()) == ([17, -8, 34, 0], [2.0**-24])
+
+
+@pytest.mark.parametrize(("size", "weight_scale"), [(1e-44, 1e20), (1e-30, 1e-14), (1e-36, 1e-7)])
+def test_the_hybrid_layers_step_may_underflow(isa, size, weight_scale):
+    x = np.full((1, 1000), size, "f4")
+    result = exact8.hybrid_fully_connected(x, np.full((1, 1000), 127, "i1"), weight_scale=weight_scale)
+    np.testing.assert_allclose(result, x.sum(dtype=float) * 127 * weight_scale, 1e-5)
 
 
 IS_ARM = jit.host_architecture() == "aarch64"

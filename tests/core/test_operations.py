@@ -3,6 +3,7 @@
 import math
 import operator
 
+import mpmath
 import numpy as np
 import pytest
 from backends import BACK_ENDS
@@ -13,6 +14,7 @@ from exact8.kernels.formula.elementwise import elementwise_step
 from exact8.kernels.formula.terms import OPERATIONS, Term
 from exact8.kernels.formula.transcendental import exp_nonpositive
 from exact8.kernels.view import View
+from exact8.numerics import BFLOAT16
 from exact8.runtime import Program
 
 INTEGERS = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"]
@@ -47,10 +49,10 @@ def assert_same(actual, expected, message=""):
 
 
 def assert_within_ulp(actual, exact, bound):
-    rounded = exact.astype("f4")
+    rounded, info = exact.astype(actual.dtype), np.finfo(actual.dtype)
     special = ~np.isfinite(rounded) | (exact == 0)
     assert_same(actual[special], rounded[special])
-    ulp = np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 24, -149))
+    ulp = np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant)
     assert (np.abs(actual - exact) / ulp)[~special].max() <= bound
 
 
@@ -99,11 +101,92 @@ def float32_sample():
         ("softplus", lambda x: np.logaddexp(0, x), 3),
         ("sin", np.sin, 0.51),
         ("cos", np.cos, 0.51),
+        ("log1p", np.log1p, 2),
+        *((name, getattr(np, name), 0.501) for name in ("tan", "sinh", "cosh")),
+        *((f"a{name}", getattr(np, f"arc{name}"), 0.501) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")),
     ],
 )
 def test_transcendental_accuracy(name, reference, ulp):
     x = float32_sample()
     assert_within_ulp(run(name, "f4", x), reference(x.astype("f8")), ulp)
+
+
+def float64_sample():
+    rng = np.random.default_rng(3)
+    ranges = [rng.uniform(-limit, limit, 30_000) for limit in (0.1, 1, 2, 5, 40, 750, 1e6)]
+    magnitudes = rng.choice([-1, 1], 30_000) * 2 ** rng.uniform(-60, 70, 30_000)
+    near_zeros_of_sines = [*np.arange(20_000) * (np.pi / 2), 6381956970095103 * 2.0**797, 6381956970095103 * 2.0**798]
+    overflows = np.add.outer([709.782712893384, 710.4758600739439], np.arange(-4, 5) * 2.0**-43).ravel()
+    special = [edges("f8"), near_zeros_of_sines, overflows]
+    return np.concatenate([random_bits("f8", 30_000), *ranges, magnitudes, 1 + magnitudes, -1 + magnitudes, *special])
+
+
+needs_long_double = pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs a longer type than float64")
+
+
+@needs_long_double
+@pytest.mark.parametrize(
+    ("name", "reference", "ulp"),
+    [
+        ("exp", np.exp, 1),
+        ("expm1", np.expm1, 1.5),
+        ("log", np.log, 1.5),
+        ("log1p", np.log1p, 2),
+        ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), 3),
+        ("softplus", lambda x: np.logaddexp(0, x), 3),
+        ("sin", np.sin, 1),
+        ("cos", np.cos, 1),
+        ("tan", np.tan, 3),
+        ("asin", np.arcsin, 4),
+        ("acos", np.arccos, 4),
+        ("atan", np.arctan, 2.5),
+        ("sinh", np.sinh, 2.5),
+        ("cosh", np.cosh, 2),
+        ("tanh", np.tanh, 3),
+        ("asinh", np.arcsinh, 2.5),
+        ("acosh", np.arccosh, 3),
+        ("atanh", np.arctanh, 3),
+    ],
+)
+def test_float64_accuracy(name, reference, ulp):
+    x = float64_sample()
+    assert_within_ulp(run(name, "f8", x), reference(x.astype(np.longdouble)), ulp)
+
+
+@needs_long_double
+def test_float64_power():
+    rng = np.random.default_rng(4)
+    bases = np.abs(random_bits("f8", 50_000)), rng.uniform(0.7, 1.42, 50_000), 1 + rng.normal(0, 1e-13, 5000)
+    whole = rng.integers(-30, 30, 2000), rng.integers(-11, 11, 2000)
+    cases = [pairs("f8"), *((x, rng.uniform(-750, 712, x.size) / np.log(x)) for x in bases), whole]
+    x, y = (np.concatenate(side, dtype="f8") for side in zip(*cases, strict=True))
+    x, y = (np.where(np.isnan(side), np.nan, side) for side in (x, y))
+    exact = np.where(np.isinf(x), x**y, x.astype(np.longdouble) ** y)  # glibc's powl(-inf, -2^63) is wrong.
+    assert_within_ulp(run("power", "f8", x, y), exact, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "ulp", "ends"), [("erf", mpmath.erf, 3, [-1, 1]), ("normal_cdf", mpmath.ncdf, 6, [0, 1])]
+)
+def test_float64_error_functions(name, reference, ulp, ends):
+    rng = np.random.default_rng(5)
+    x = np.concatenate([*(rng.uniform(-limit, limit, 1000) for limit in (1, 6, 40)), 2.0 ** np.arange(-1074, 0, 9)])
+    with mpmath.workprec(100):
+        for value, result in zip(x.tolist(), run(name, "f8", x).tolist(), strict=True):
+            assert abs(result - reference(value)) <= ulp * mpmath.mpf(math.ulp(result)), value
+    limits = run(name, "f8", np.array([-np.inf, -1e300, 1e300, np.inf, np.nan, -0.0]))
+    assert_same(limits, np.array([*np.repeat(ends, 2), np.nan, -0.0 if name == "erf" else 0.5]))
+
+
+def test_bfloat16_conversions():
+    bits = np.arange(2**16, dtype="u4")
+    assert_same(run("widen_bfloat16", "f4", bits.astype("u2")), (bits << 16).view("f4"))
+    x = np.add.outer(bits << 16, np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")).ravel().view("f4")
+    for source in (x, x.astype("f8")):
+        assert_same(run("narrow_bfloat16", "u2", source).view(BFLOAT16).astype("f4"), x.astype(BFLOAT16).astype("f4"))
+    # float32 would round these to ties.
+    near_ties = np.array([1 + 2.0**-8 + 2.0**-40, 1 + 3 * 2.0**-8 - 2.0**-40, 1e300])
+    assert run("narrow_bfloat16", "u2", near_ties).tolist() == [0x3F81, 0x3F81, 0x7F80]
 
 
 @pytest.mark.parametrize(

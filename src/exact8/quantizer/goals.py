@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from exact8.graph.model import Graph
-from exact8.numerics import Array
+from exact8.numerics import Array, is_float
 from exact8.session import InferenceSession
 
 from .data.samples import Feed
@@ -112,9 +112,9 @@ def _sqnr(graph: Graph, cases: Iterable[tuple[Feed, list[Array]]]) -> float:
     """In decibels, of the worst output. Only float outputs count, if there are any."""
     engine, signal, noise = engine_for(graph), np.zeros(len(graph.outputs)), np.zeros(len(graph.outputs))
     for feed, references in cases:
-        has_floats = any(reference.dtype.kind == "f" for reference in references)
+        has_floats = any(is_float(reference.dtype) for reference in references)
         for index, (result, reference) in enumerate(zip(engine.run(feed), references, strict=True)):
-            if has_floats and reference.dtype.kind != "f":
+            if has_floats and not is_float(reference.dtype):
                 continue
             if result.shape != reference.shape:
                 return -math.inf

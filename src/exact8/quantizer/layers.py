@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from exact8.graph.model import Graph, Node
-from exact8.numerics import INT32_MAX, Array
+from exact8.numerics import INT32_MAX, Array, is_float
 
 from .editing import Builder, Links, nested_graphs
 from .result import Scheme
@@ -135,7 +135,7 @@ def _has_weights(node: Node, graph: Graph) -> bool:
     if node.op != "Gather":
         return node.op in (*_PRODUCTS, *_WITHOUT_SCHEME)
     table = graph.constants.get(node.inputs[0])
-    return table is not None and table.ndim == 2 and table.dtype.kind == "f"
+    return table is not None and table.ndim == 2 and is_float(table.dtype)
 
 
 def _why_float(node: Node, constants: dict[str, Array], calibrated: bool) -> str | None:

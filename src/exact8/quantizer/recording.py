@@ -10,7 +10,7 @@ import numpy as np
 
 from exact8.frontend.feeds import checked_feeds, feedable
 from exact8.graph.model import Graph, ModelError, quoted
-from exact8.numerics import Array
+from exact8.numerics import Array, is_float
 
 from .data.samples import Feed
 from .result import Progress
@@ -49,7 +49,7 @@ class Recording:
     def __iter__(self) -> Iterator[Feed]:
         self._file.seek(0)
         for _ in range(self._count):
-            yield {port.name: np.load(self._file) for port in self._graph.inputs}
+            yield {port.name: np.load(self._file).view(port.dtype) for port in self._graph.inputs}
 
     def spread(self, count: int) -> list[Feed]:
         """At most `count` feeds, from all parts of the data."""
@@ -57,5 +57,5 @@ class Recording:
 
 
 def _check_values(name: str, array: Array) -> None:
-    if array.dtype.kind == "f" and np.isnan(array).any():
+    if is_float(array.dtype) and np.isnan(array).any():
         raise ModelError(f"input {quoted(name)} holds NaN")

@@ -18,7 +18,7 @@ from exact8.frontend.source import open_source
 from exact8.graph.model import Graph, quoted
 from exact8.graph.running.engine import Engine
 from exact8.isa import current_isa
-from exact8.numerics import Array
+from exact8.numerics import HALVES, Array, is_float
 from exact8.onnx.reader import read_model
 from exact8.runtime import resolve_threads
 
@@ -31,7 +31,7 @@ from .tallies import Noise, OutputTally, Spread
 
 _TIMED_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 1.0, 3, 100
 _REASONS = {
-    FLOAT: "the file keeps its weights in float32",
+    FLOAT: "the file keeps its weights in float",
     UNMATCHED: "the int8 file has no tensor with the name of its output",
 }
 
@@ -115,7 +115,7 @@ def _checked(feed: _Feed, index: int, *graphs: Graph) -> _Feed:
     for graph in graphs:
         feed = checked_feeds(feed, graph, feedable(graph.inputs))
     for name, array in feed.items():
-        if array.dtype.kind == "f" and np.isnan(array).any():
+        if is_float(array.dtype) and np.isnan(array).any():
             raise ValueError(f"input {quoted(name)} has NaN in feed {index + 1}")
     return feed
 
@@ -166,7 +166,7 @@ def _layer_errors(
         reference = _probe(pairing.float.graph, ends + [port.name for port in isolated.inputs], threads)
         alone, together = Engine(isolated, threads), Engine(pairing.accumulating_graph(), threads)
         for feed in each_feed("Comparing layers"):
-            values = reference(feed)
+            values = {name: x.astype(np.float32) if x.dtype in HALVES else x for name, x in reference(feed).items()}
             scaled = {name: value * gains[name] if name in gains else value for name, value in values.items()}
             for side, (engine, inputs) in enumerate(((alone, scaled), (together, feed))):
                 for pair, end, actual in zip(tallies.values(), ends, engine.run(inputs), strict=True):

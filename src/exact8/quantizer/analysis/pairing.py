@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from exact8.graph.model import Graph, Node, Port, names_read
+from exact8.numerics import is_float
 
 from .findings import FLOAT, UNMATCHED
 from .wiring import Wiring, short_op
@@ -128,14 +129,14 @@ class Pairing:
     def _fixed(self, node: Node, position: int) -> _Codes | None:
         names = node.inputs[position + 1 : position + 3]
         values = [value for name in names if (value := self.int8.graph.constants.get(name)) is not None]
-        if [(value.size, value.dtype.kind == "f") for value in values] != [(1, True), (1, False)]:
+        if [(value.size, is_float(value.dtype)) for value in values] != [(1, True), (1, False)]:
             return None
         return _Codes(node.inputs[position], tuple(names))
 
     def _has_weights(self, node: Node) -> bool:
         if node.op == "Gather":
             table = self.float.graph.constants.get(node.inputs[0])
-            return table is not None and (table.ndim, table.dtype.kind) == (2, "f") and self._varies(node.inputs[1])
+            return table is not None and table.ndim == 2 and is_float(table.dtype) and self._varies(node.inputs[1])
         return short_op(node) in _PRODUCTS and self._varies(node.inputs[0]) != self._varies(node.inputs[1])
 
     def _varies(self, name: str) -> bool:

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from exact8.frontend.feeds import fits, listed
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
-from exact8.numerics import Array
+from exact8.numerics import BFLOAT16, Array, is_float
 
 from .samples import Batches, Feed, Samples, dtype_of, fixed_size
 
@@ -33,10 +33,12 @@ class StoredArray:
             self._start = file.tell()
             if self.dtype.hasobject:
                 raise ValueError("it holds Python objects, not numbers")
+        if self.dtype == np.dtype("V2"):  # The format has no name for bfloat16.
+            self.dtype = BFLOAT16
 
     def whole(self) -> Array:
         with self._open() as file:
-            return npy.read_array(file, allow_pickle=False)
+            return npy.read_array(file, allow_pickle=False).view(self.dtype)
 
     def rows(self, batches: Batches) -> Generator[Array, None, None]:
         if self._is_column_major:
@@ -132,7 +134,7 @@ def _extra_axes(array: StoredArray, port: NodeArg) -> int:
     subject, wanted = f"the array for {quoted(port.name)} in {array.label}", dtype_of(port)
     if 0 in array.shape:
         raise ValueError(f"{subject} is empty")
-    if array.dtype.kind not in ("f" if wanted.kind == "f" else "iub"):
+    if not (is_float(array.dtype) if is_float(wanted) else array.dtype.kind in "iub"):
         raise ValueError(f"{subject} must have dtype {wanted}, not {array.dtype}")
     if not port.shape or (array.shape and fits(array.shape[1:], port.shape[1:])):
         return 0
@@ -147,7 +149,7 @@ def _converted(array: Array, extra_axes: int, port: NodeArg, label: str) -> Arra
     shaped = array[0] if extra_axes > 0 else array[None] if extra_axes else array
     with np.errstate(all="ignore"):
         result = np.asarray(shaped, dtype_of(port), order="C")
-    if result.dtype.kind != "f" and not np.array_equal(result, shaped):
+    if not is_float(result.dtype) and not np.array_equal(result, shaped):
         raise ValueError(f"the array for {quoted(port.name)} in {label} has values that do not fit {result.dtype}")
     return result
 

@@ -13,7 +13,7 @@ import numpy as np
 from exact8.frontend.feeds import listed
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
-from exact8.numerics import Array
+from exact8.numerics import HALVES, Array, is_float
 
 from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size, optional_module
 
@@ -28,15 +28,15 @@ _SHOWN_STRAYS = 3
 
 
 def image_samples(paths: Sequence[Path], ports: Sequence[NodeArg], preparation: Preparation) -> Samples:
-    if len(ports) != 1 or len(ports[0].shape) != 4 or ports[0].type not in ("tensor(float)", "tensor(uint8)"):
+    if len(ports) != 1 or len(ports[0].shape) != 4 or dtype_of(ports[0]) not in (np.float32, np.uint8, *HALVES):
         inputs = ", ".join(f"{quoted(port.name)} {port.type} {port.shape}" for port in ports)
-        raise ValueError(f"images need a model with one float32 or uint8 input of four axes, but it has {inputs}")
+        raise ValueError(f"images need a model with one float or uint8 input of four axes, but it has {inputs}")
     (port,) = ports
     channels, is_channels_last = _layout(port)
     height, width = _size(port, is_channels_last, preparation.image_size)
     files, strays = _files(paths)
     notes = [f"Images are cropped to {height} x {width}."]
-    if is_float := dtype_of(port).kind == "f":
+    if takes_floats := is_float(dtype_of(port)):
         mean, std = _normalisation(preparation, channels)
         notes[0] += f" Values from 0 to 1 are normalised with mean {_spelled(mean)} and std {_spelled(std)}."
     elif preparation.mean or preparation.std:
@@ -47,7 +47,7 @@ def image_samples(paths: Sequence[Path], ports: Sequence[NodeArg], preparation: 
     def read(batches: Batches) -> Iterator[Feed]:
         for batch in batches:
             pixels = np.stack([_pixels(files[index], _MODES[channels], height, width) for index in batch])
-            values = (pixels / 255 - mean) / std if is_float else pixels
+            values = (pixels / 255 - mean) / std if takes_floats else pixels
             laid_out = values if is_channels_last else values.transpose(0, 3, 1, 2)
             yield {port.name: np.ascontiguousarray(laid_out, dtype_of(port))}
 
