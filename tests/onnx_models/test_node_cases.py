@@ -1,14 +1,17 @@
-"""ONNX's own node tests, for every operator in the registry.
+"""ONNX's own node tests. `python tests/onnx_models/test_node_cases.py` prints how many pass, and the rest by reason.
 
-A case runs if all its operators are listed, all its tensors have a listed type, and its opset is one that we read.
-A Dropout that drops elements is random, so its recorded result binds nobody: it must be refused.
-ONNX tests Einsum only in float64, so an operator with no other case runs those.
-`expects_what_is_not_specified` describes the two kinds of case whose expected result comes from ONNX Runtime.
+The *common* cases are those in the default domain, not `expanded`, whose inputs and outputs are tensors of
+`COMMON_TYPES`. Each gives ONNX's recorded outputs, unless `EXCEPTIONS` says what it does instead. So does every other
+case whose operators are all in the registry, and whose tensors all have one of `EXPANDED_TYPES`.
 """
 
 import functools
 import random
+import re
 import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -19,13 +22,21 @@ from onnx import TensorProto, numpy_helper
 from exact8 import InferenceSession, ModelError
 from exact8.graph.registry import OPERATORS
 from exact8.onnx.opsets import NEWEST_OPSET
+from exact8.onnx.reader import read_graph
+from exact8.onnx.value_types import ValueTypes
 
-TYPES = {
-    getattr(TensorProto, name) for name in ("FLOAT", "BOOL", "INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64")
-}
-NOT_IN_ONNX = {"SimplifiedLayerNormalization"}  # Despite its domain, ONNX Runtime defines it.
-STANDARD = sorted(op for op in [*OPERATORS, "Constant"] if "." not in op and op not in NOT_IN_ONNX)
+
+def type_codes(names):
+    return {getattr(TensorProto, name) for name in names.split()}
+
+
+COMMON_TYPES = type_codes("BOOL FLOAT16 FLOAT DOUBLE INT8 UINT8 INT16 UINT16 INT32 INT64")
+EXPANDED_TYPES = type_codes("BOOL FLOAT INT8 UINT8 INT32 UINT32 INT64 UINT64")
+STANDARD = sorted({schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain})
 CASES_WITH_INITIALIZERS = 4
+LEAST_PASSES = 1200
+
+needs_all_cases = pytest.mark.skipif(onnx.defs.onnx_opset_version() < NEWEST_OPSET, reason="an older onnx has fewer")
 
 
 def nodes_of(graph):
@@ -46,12 +57,19 @@ def types_of(graph):
         yield from types_of(attribute.g)
 
 
-def is_in_scope(model, types):
+def is_common(case):
+    graph = case.model.graph
     return (
-        all(not node.domain and node.op_type in STANDARD for node in nodes_of(model.graph))
-        and types.issuperset(types_of(model.graph))
-        and all(entry.version <= NEWEST_OPSET for entry in model.opset_import)
+        "expanded" not in case.name
+        and all(node.domain in ("", "ai.onnx") for node in graph.node)
+        and COMMON_TYPES.issuperset(value.type.tensor_type.elem_type for value in [*graph.input, *graph.output])
     )
+
+
+def is_in_registry(case):
+    nodes = nodes_of(case.model.graph)
+    is_listed = all(not node.domain and (node.op_type in OPERATORS or node.op_type == "Constant") for node in nodes)
+    return is_listed and EXPANDED_TYPES.issuperset(types_of(case.model.graph))
 
 
 @functools.cache
@@ -63,67 +81,104 @@ def cases_by_operator():
 
         cases = collect_testcases(None)
     found = {op: [] for op in STANDARD}
-    for types in (TYPES, TYPES | {TensorProto.DOUBLE}):
-        lacking = {op for op in found if not found[op]}
-        for case in cases:
-            if (op := case.model.graph.node[-1].op_type) in lacking and is_in_scope(case.model, types):
-                found[op].append(case)
+    for case in cases:
+        is_read = all(entry.version <= NEWEST_OPSET for entry in case.model.opset_import)
+        if is_read and (is_common(case) or is_in_registry(case)):
+            found[case.model.graph.node[-1].op_type].append(case)
     return found
 
 
-def expects_what_is_not_specified(case):
-    node = case.model.graph.node[-1]
-    flags = {attribute.name for attribute in node.attribute if attribute.i}
-    # ONNX's code counts the last window's overhang as padding, although the node has no pads.
-    counts_overhang = {"ceil_mode", "count_include_pad"} <= flags and not any(a.name == "pads" for a in node.attribute)
-    # LogSoftmax's own accuracy, asked of its expansion, in which a float32 ReduceSum has rounded 1 + 3e-8 to 1.
-    outdoes_float32 = case.atol == 0 and [each.op_type for each in case.model.graph.node[-3:]] == [
-        "ReduceSum",
-        "Log",
-        "Sub",
-    ]
-    return counts_overhang or outdoes_float32
+def all_cases():
+    return [case for cases in cases_by_operator().values() for case in cases]
+
+
+def as_recorded(case, model, feeds, outputs):
+    for actual, expected in zip(InferenceSession(model).run(None, feeds), outputs, strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.kind == "f":
+            np.testing.assert_allclose(actual, expected, case.rtol, case.atol)
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+def as_onnx_runtime(case, model, feeds, outputs):
+    as_recorded(case, model, feeds, onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds))
+
+
+def is_refused(case, model, feeds, outputs):
+    with pytest.raises(ModelError, match="not supported"):
+        InferenceSession(model)
+
+
+def is_a_draw_of_bits(case, model, feeds, outputs):
+    (actual,), (expected,) = InferenceSession(model).run(None, feeds), outputs
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert np.isin(actual, (0, 1)).all()
+
+
+def drops_and_scales(case, model, feeds, outputs):
+    x, ratio, _ = map(as_array, case.data_sets[0][0])
+    results = InferenceSession(model).run(None, feeds)
+    assert [(each.dtype, each.shape) for each in results] == [(each.dtype, each.shape) for each in outputs]
+    is_kept = results[1] if len(results) > 1 else results[0] != 0
+    assert 0 < is_kept.sum() < x.size
+    np.testing.assert_allclose(results[0], x * is_kept / (1 - ratio), case.rtol)
+
+
+class Outcome(NamedTuple):
+    reason: str
+    check: Callable
+
+
+RANDOM = "The recorded output is one draw of NumPy's generator"
+EXCEPTIONS = {
+    "image_decoder_.*": Outcome("ImageDecoder: images are decoded outside the model", is_refused),
+    "dequantize_?packed_.*": Outcome("DequantizePacked: block-quantized weights are not supported", is_refused),
+    "bernoulli.*": Outcome(RANDOM, is_a_draw_of_bits),
+    "training_dropout(_default)?(_mask)?": Outcome(RANDOM, drops_and_scales),
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": Outcome(
+        "ONNX's code counts the last window's overhang as padding, and ONNX Runtime does not", as_onnx_runtime
+    ),
+    "logsoftmax_small_log_probability_float32.*_expanded(_ver18)?": Outcome(
+        "A float32 ReduceSum rounds 1 + 3e-8 to 1, so the expansion cannot be as accurate as recorded", as_onnx_runtime
+    ),
+}
+"""By a pattern for the case's name."""
+
+
+def exception_for(case):
+    return next((each for names, each in EXCEPTIONS.items() if re.fullmatch(f"test_{names}", case.name)), None)
 
 
 def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
-def check(case, run_time_inputs=None):
+def failure(case, run_time_inputs=None):
+    """What is wrong, if anything."""
+    check = exception.check if (exception := exception_for(case)) else as_recorded
     for inputs, outputs in case.data_sets:
         model, inputs = onnx.ModelProto.FromString(case.model.SerializeToString()), list(map(as_array, inputs))
         named = list(zip([port.name for port in model.graph.input], inputs, strict=True))
         if run_time_inputs is not None:
             model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in named[run_time_inputs:])
             del model.graph.input[run_time_inputs:]
-        feeds = dict(named[:run_time_inputs])
-        if model.graph.node[0].op_type == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]:
-            with pytest.raises(ModelError, match="training mode"):
-                InferenceSession(model).run(None, feeds)
-            continue
-        if expects_what_is_not_specified(case):
-            outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-        for actual, expected in zip(InferenceSession(model).run(None, feeds), map(as_array, outputs), strict=True):
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            if expected.dtype.kind == "f":
-                np.testing.assert_allclose(actual, expected, case.rtol, case.atol)
-            else:
-                np.testing.assert_array_equal(actual, expected)
+        try:
+            check(case, model, dict(named[:run_time_inputs]), list(map(as_array, outputs)))
+        except (AssertionError, ModelError, pytest.fail.Exception) as error:
+            return f"{case.name}: {error}"
+    return None
 
 
 def check_all(cases, run_time_inputs=None):
-    failures = []
-    for case in cases:
-        try:
-            check(case, run_time_inputs)
-        except (AssertionError, ModelError) as error:
-            failures.append(f"{case.name}: {error}")
+    if not cases:
+        pytest.skip("ONNX has no such case for it")
+    failures = [found for case in cases if (found := failure(case, run_time_inputs))]
     assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize("op", STANDARD)
 def test_with_run_time_inputs(op):
-    assert cases_by_operator()[op], "ONNX has no case for it"
     check_all(cases_by_operator()[op])
 
 
@@ -132,3 +187,51 @@ def test_with_initializers(op):
     """As in real models, where all inputs but the first are constants."""
     cases = cases_by_operator()[op]
     check_all(random.Random(op).sample(cases, min(len(cases), CASES_WITH_INITIALIZERS)), run_time_inputs=1)
+
+
+@needs_all_cases
+def test_enough_cases_must_give_the_recorded_outputs():
+    assert sum(is_common(case) and not exception_for(case) for case in all_cases()) >= LEAST_PASSES
+
+
+@needs_all_cases
+def test_every_exception_has_a_case():
+    names = [case.name for case in all_cases()]
+    assert [each for each in EXCEPTIONS if not any(re.fullmatch(f"test_{each}", name) for name in names)] == []
+
+
+def test_reader_infers_the_recorded_types():
+    """It builds function bodies for the types that it infers."""
+    wrong = []
+    for case in all_cases():
+        if not exception_for(case):
+            graph, types = read_graph(case.model), ValueTypes([])
+            declared, graph.outputs = graph.outputs, []
+            infer(graph, types)
+            wrong += [case.name for port in declared if types[port.name].dtype != port.dtype]
+    assert wrong == []
+
+
+def infer(graph, types, owner=None):
+    types.add_graph(graph, owner)
+    for node in graph.nodes:
+        for body in (value for value in node.attributes.values() if isinstance(value, type(graph))):
+            infer(body, types, node)
+        types.add_node(node)
+
+
+def report():
+    common, rest = list(filter(is_common, all_cases())), defaultdict(Counter)
+    for case in common:
+        exception = exception_for(case)
+        if reason := failure(case) or (exception and exception.reason):
+            rest[reason][case.model.graph.node[-1].op_type] += 1
+    passes = len(common) - sum(counts.total() for counts in rest.values())
+    print(f"{passes:,} of the {len(common):,} cases of onnx {onnx.__version__} give the recorded outputs.\n")
+    print("| Cases | Operators | Reason |\n|---|---|---|")
+    for reason, counts in rest.items():
+        print(f"| {counts.total()} | {', '.join(f'`{op}`' for op in counts)} | {' '.join(reason.split())[:200]} |")
+
+
+if __name__ == "__main__":
+    report()

@@ -301,7 +301,7 @@ def test_long_reversed_chain_is_sorted():
         (parsed("y = Neg(x)", "(float[2] x) => (seq(float[2]) y)"), "output 'y'.*sequence"),
         (parsed("y = Neg(x)", "(map(int64, float[2]) x) => (float[2] y)"), "input 'x'.*map"),
         (parsed("y = Neg(x)", "(float[9999999, 9999999] x) => (float[2] y)"), "input 'x' is too large"),
-        (parsed("y = Clip<min = 0.0>(x)", opset=10), "opset 10.*convert_version"),
+        (parsed("y = Clip<min = 0.0>(x)", opset=5), "opset 5.*convert_version"),
         (parsed("y = Add(x, x)", opset=6), "opset 6"),
         (parsed("y = Add(x, x)", opset=NEWEST_OPSET + 1), "convert_version"),
     ],

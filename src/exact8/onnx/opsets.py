@@ -9,24 +9,22 @@ from exact8.graph.model import ModelError
 
 from .schema import text
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
+BASE_OPSET = 11
+"""A graph has no node from before it: older ones are read as its own, or rewritten."""
 NEWEST_OPSET = 29
 
 _SAME_SINCE = {
-    1: """ArgMax ArgMin Constant Conv DepthToSpace Flatten Gather GlobalAveragePool GlobalMaxPool Identity If LRN
-        LogSoftmax MatMul MaxPool Not ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
-        ReduceProd ReduceSum ReduceSumSquare Shape Size Softmax Softplus Softsign SpaceToDepth Squeeze Transpose
+    1: """ArgMax ArgMin Constant Conv ConvTranspose DepthToSpace Flatten Gather GlobalAveragePool GlobalMaxPool Hardmax
+        Identity If LRN LogSoftmax Loop LpNormalization MatMul MaxPool Not RandomNormal RandomNormalLike RandomUniform
+        RandomUniformLike ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+        ReduceSum ReduceSumSquare Shape Size Slice Softmax Softplus Softsign SpaceToDepth Squeeze TopK Transpose
         Unsqueeze""",
-    2: "Split",
+    2: "GlobalLpPool LpPool Pad Split",
     4: "Concat",
     5: "Reshape",
-    6: """Abs Cast Ceil Elu Exp Floor HardSigmoid InstanceNormalization LeakyRelu Log Max Mean Min Neg Reciprocal Relu
-        Selu Sigmoid Sqrt Sum Tanh Tile""",
-    7: "Acos Add And Asin Atan AveragePool Cos Div Equal Gemm Greater Less Mul Or PRelu Pow Sin Sub Tan Xor",
-    8: "Expand",
-    9: "Acosh Asinh Atanh BatchNormalization ConstantOfShape Cosh Erf EyeLike IsNaN NonZero Shrink Sign Sinh Where",
-    10: """ConvInteger DequantizeLinear Dropout IsInf MatMulInteger Mod NonMaxSuppression QLinearConv QLinearMatMul
-        QuantizeLinear ReverseSequence Slice ThresholdedRelu TopK""",
+    6: """Abs Cast Ceil Clip Elu Exp Floor HardSigmoid InstanceNormalization LeakyRelu Log Max Mean Min Neg Reciprocal
+        Relu Selu Sigmoid Sqrt Sum Tanh Tile""",
 }
 """From each of these opsets on, a valid node of these operators means what it means in the oldest supported one."""
 
@@ -41,11 +39,9 @@ def read_opsets(imports: Iterable[Any]) -> dict[str, int]:
     return {domain_name(entry.domain): entry.version for entry in imports}
 
 
-def supported_opset(op: str, opset: int, subject: str) -> int:
-    """The opset to run one of ONNX's own operators in."""
+def check_opset(op: str, opset: int, subject: object) -> None:
     if not _FIRST_OPSET.get(op, OLDEST_OPSET) <= opset <= NEWEST_OPSET:
         raise ModelError(
             f"{subject} is from opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported: convert the"
             f" model with onnx.version_converter.convert_version(model, {min(max(opset, 13), NEWEST_OPSET)})"
         )
-    return max(opset, OLDEST_OPSET)

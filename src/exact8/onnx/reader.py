@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,8 +17,10 @@ from exact8.graph.order import sorted_nodes
 from exact8.numerics import Array
 
 from . import wire
-from .opsets import OLDEST_OPSET, domain_name, read_opsets, supported_opset
-from .schema import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, text
+from .names import UniqueNames
+from .opsets import BASE_OPSET, check_opset, domain_name, read_opsets
+from .rewriting import Rewriter, needs_rewriting
+from .schema import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, text
 from .tensors import TensorReader, frozen
 from .types import USE_8_BITS, element_type, read_port
 
@@ -50,13 +53,17 @@ def read_model(source: Source) -> ParsedModel:
         proto, cuts = wire.parse(source.data)
         if not proto.HasField("graph") or not proto.opset_import:
             raise ModelError("there is no graph or no opset: the data is truncated, or not an ONNX model")
-        graph = _Reader(source, proto).graph(proto.graph, _Scope(ChainMap(), read_opsets(proto.opset_import)), cuts)
+        reader = _Reader(source, proto)
+        graph = reader.graph(proto.graph, _Scope(ChainMap(), read_opsets(proto.opset_import)), cuts)
         if not graph.outputs:
             raise ModelError("the graph has no outputs")
         for port in graph.inputs:
             if port.dtype is None:
                 raise ModelError(f"input {quoted(port.name)} has no type")
-        return ParsedModel(graph, _overridable(proto, graph), _metadata(proto))
+        overridable = _overridable(proto, graph)
+        if reader.has_nodes_to_rewrite:
+            Rewriter(reader, {port.name for port in overridable}).rewrite(graph)
+        return ParsedModel(graph, overridable, _metadata(proto))
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from None
 
@@ -102,20 +109,6 @@ class _Scope:
         return name and self.names[name]
 
 
-class _UniqueNames:
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._renamed = Counter[str]()
-
-    def claim(self, wish: str) -> str:
-        name = wish
-        while name in self._taken:
-            self._renamed[wish] += 1
-            name = f"{wish}#{self._renamed[wish]}"
-        self._taken.add(name)
-        return name
-
-
 class _Reader:
     def __init__(self, source: Source, model: ModelProto) -> None:
         self._tensors = TensorReader(source)
@@ -124,20 +117,23 @@ class _Reader:
         }
         if len(self._functions) < len(model.functions):
             raise ModelError("two functions have the same name")
-        self._value_names, self._node_names = _UniqueNames(), _UniqueNames()
+        self.value_names, self.node_names = UniqueNames(), UniqueNames()
         self._values: dict[int, tuple[object, Any]] = {}
         self._depth = self._open_calls = self._inlined = 0
+        self._value_infos: list[tuple[Iterable[ValueInfoProto], _Scope]] = []
+        self.has_nodes_to_rewrite = False
 
     def graph(self, proto: GraphProto, outer: _Scope, cuts: Sequence[memoryview | None] = ()) -> Graph:
         """The main graph claims its names before any other does, so it keeps them."""
         scope = replace(outer, names=outer.names.new_child())
         self._count(1 + len(proto.input) + len(proto.output) + len(proto.initializer) + len(proto.sparse_initializer))
+        self._count(len(proto.value_info))
         constants = self._initializers(proto, cuts)
         inputs = [read_port(value, "input") for value in proto.input]
         _check_distinct(port.name for port in inputs)
         inputs = [port for port in inputs if port.name not in constants]
         for name in _check_distinct([*constants, *(port.name for port in inputs), *_outputs(proto.node)]):
-            scope.names[name] = self._value_names.claim(name)
+            scope.names[name] = self.value_names.claim(name)
 
         def renamed(ports: list[Port]) -> list[Port]:
             return [replace(port, name=scope.lookup(port.name, "an output of the graph")) for port in ports]
@@ -147,7 +143,22 @@ class _Reader:
         graph = Graph([], constants, renamed(inputs), renamed(outputs))
         self._add_nodes(proto.node, scope, graph)
         graph.nodes = sorted_nodes(graph.nodes)
+        self._value_infos.append((proto.value_info, scope))
         return graph
+
+    def declarations(self) -> Iterator[Port]:
+        """What the file says of its intermediate tensors. It is only a hint, so a bad entry is no error."""
+        for values, scope in self._value_infos:
+            for value in values:
+                with suppress(ModelError):
+                    port = read_port(value, "value")
+                    yield replace(port, name=scope.lookup(port.name, "a declaration"))
+
+    def inlined(self, function: FunctionProto, call: Node) -> Graph:
+        """The nodes and constants of a function that is not the file's own, and has all its attributes as defaults."""
+        body = Graph([], {}, [], [])
+        self._inline(function, call, {}, _Scope(ChainMap(), {}), body)
+        return body
 
     def _initializers(self, proto: GraphProto, cuts: Sequence[memoryview | None]) -> dict[str, Array]:
         dense = [(text(tensor.name), tensor) for tensor in proto.initializer]
@@ -174,7 +185,7 @@ class _Reader:
         self._count(1 + len(proto.input) + len(proto.output) + len(proto.attribute))
         domain, op_type = domain_name(proto.domain), text(proto.op_type)
         label = text(proto.name) or next(filter(None, proto.output), op_type or "node")
-        node = Node(f"{domain}.{op_type}" if domain else op_type, self._node_names.claim(scope.prefix + label), [], [])
+        node = Node(f"{domain}.{op_type}" if domain else op_type, self.node_names.claim(scope.prefix + label), [], [])
         node.inputs = [scope.lookup(name, node) for name in proto.input]
         node.outputs = [scope.lookup(name, node) for name in proto.output]
         attributes = _bound_attributes(proto, scope, node)
@@ -189,7 +200,8 @@ class _Reader:
         if domain:  # ONNX Runtime's optimiser does not always import its own domain.
             node.opset = scope.opsets.get(domain, 1)
         elif "" in scope.opsets:
-            node.opset = supported_opset(op_type, scope.opsets[""], str(node))
+            node.opset = scope.opsets[""]
+            check_opset(op_type, node.opset, node)
         else:
             raise ModelError(f"{node} has no opset: the model does not import ONNX's own domain")
         for name, (attribute, home) in attributes.items():
@@ -203,8 +215,12 @@ class _Reader:
         if node.op == "Constant":
             value = self._constant(node)
             graph.constants[node.outputs[0]] = value
-        else:
-            graph.nodes.append(node)
+            return
+        if needs_rewriting(node):
+            self.has_nodes_to_rewrite = True
+        elif not domain:
+            node.opset = max(node.opset, BASE_OPSET)
+        graph.nodes.append(node)
 
     def _inline(
         self,
@@ -233,14 +249,15 @@ class _Reader:
             if index < len(function.input):
                 scope.names[name] = call.inputs[index] if index < len(call.inputs) else ""
             else:
-                scope.names[name] = wanted.get(name) or self._value_names.claim(prefix + name)
+                scope.names[name] = wanted.get(name) or self.value_names.claim(prefix + name)
         self._add_nodes(function.node, scope, graph)
         for own, outer in results:
             if not (value := scope.lookup(own, f"an output of {call}")):
                 raise ModelError(f"{call} returns an input that it was not given")
             if value != outer or own in function.input:
-                name = self._node_names.claim(prefix + own)
-                graph.nodes.append(Node("Identity", name, [value], [outer], opset=OLDEST_OPSET))
+                name = self.node_names.claim(prefix + own)
+                opset = max(opsets.get("", BASE_OPSET), BASE_OPSET)
+                graph.nodes.append(Node("Identity", name, [value], [outer], opset=opset))
         self._open_calls -= 1
 
     def _count(self, items: int) -> None:

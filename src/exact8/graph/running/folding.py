@@ -6,14 +6,17 @@ With fixed sizes they give constants. With open ones they give expressions, or f
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from exact8.numerics import Array
+from exact8.plan.binding import PlanError
 
 from ..calls import Call
+from ..model import ModelError
 from ..tracing import size_arithmetic
 from ..tracing.quantized import dequantized_bound
 from ..tracing.tensor import Tensor
@@ -49,7 +52,8 @@ class Folder:
         self._results.clear()
 
     def evaluate(self, call: Call, operands: Sequence[Tensor | None]) -> list[Array]:
-        values = call.evaluate(self._resources, [x.pinned().value if x else None for x in operands])
+        with _already_blamed():
+            values = call.evaluate(self._resources, [x.pinned().value if x else None for x in operands])
         self.nbytes += sum([value.nbytes for value in values])
         return values
 
@@ -83,7 +87,17 @@ class Folder:
                 else:
                     return None
             replay.calls.append((deferred.call, operands))
-        return [Tensor.table(like.dtype, like.shape, replay, *sizes)]
+        with _already_blamed():
+            return [Tensor.table(like.dtype, like.shape, replay, *sizes)]
+
+
+@contextmanager
+def _already_blamed() -> Iterator[None]:
+    """A call that is evaluated names its own node, so the planner must not add the one that it is tracing."""
+    try:
+        yield
+    except ModelError as error:
+        raise PlanError(None, str(error)) from error
 
 
 def _key(x: Tensor | None) -> Hashable:

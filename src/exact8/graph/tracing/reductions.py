@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Collection
 
+import numpy as np
+
 from exact8.jit import F32, Type
 from exact8.kernels.formula.terms import accumulator, row_value
 from exact8.kernels.rows.normalization import Normalize, RowKernel, Softmax
@@ -14,7 +16,7 @@ from exact8.kernels.view import View, inverse
 from exact8.plan.layout import settle_moved_axes
 from exact8.plan.operations import AxisReduction, RowNormalization
 
-from .tensor import FLOAT32, Tensor, apply, require
+from .tensor import BOOL, FLOAT32, Tensor, apply, require
 from .trace import LayoutMattersError, Trace
 
 
@@ -46,8 +48,23 @@ def reduce(x: Tensor, axes: Collection[int], reduction: Reduction) -> Tensor:
 
 
 def softmax(x: Tensor, axis: int, *, log: bool = False) -> Tensor:
+    if x.dtype == np.float64:
+        return _wide_softmax(x, axis, log=log)
     order = [*range(axis), *range(axis + 1, x.rank), axis]
     return _by_rows(Softmax(Trace.current().isa, log), x.transpose(order), log=log).transpose(inverse(order))
+
+
+def _wide_softmax(x: Tensor, axis: int, *, log: bool) -> Tensor:
+    """The row kernels are float32. The largest elements are counted apart, so that a small logarithm is accurate."""
+    x.settle()
+    shifted = x - reduce(x, [axis], Reduction.MAX)
+    shifted.settle()
+    powers, is_top = apply("exp", shifted), apply("equal", shifted, 0, dtype=BOOL)
+    powers.settle()
+    if not log:
+        return powers / reduce(powers, [axis], Reduction.SUM)
+    others = reduce(apply("where", is_top, 0, powers, mixed=True), [axis], Reduction.SUM)
+    return shifted - apply("log1p", others + (reduce(is_top.to(x.dtype), [axis], Reduction.SUM) - 1))
 
 
 def normalize(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:
