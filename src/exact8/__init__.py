@@ -33,6 +33,7 @@ from .numerics import Quantization
 if TYPE_CHECKING:
     from .frontend.options import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
         RunOptions,
         SessionOptions,
@@ -45,6 +46,10 @@ if TYPE_CHECKING:
     from .quantizer.quantize import quantize_model
     from .quantizer.result import LayerResult, QuantizationResult
     from .session import InferenceSession
+    from .shim.imports.patch import patch_onnxruntime
+    from .shim.interface.binding import IOBinding
+    from .shim.interface.settings import set_default_logger_severity
+    from .shim.interface.values import OrtValue
 
 __version__ = "0.1.0"
 
@@ -53,8 +58,10 @@ __all__ = [
     "Conv2D",
     "Dequantize",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
     "HybridFullyConnected",
+    "IOBinding",
     "InferenceSession",
     "Layer",
     "LayerResult",
@@ -63,6 +70,7 @@ __all__ = [
     "ModelMetadata",
     "Multiply",
     "NodeArg",
+    "OrtValue",
     "Quantization",
     "QuantizationResult",
     "Quantize",
@@ -82,10 +90,12 @@ __all__ = [
     "hybrid_fully_connected",
     "matmul",
     "multiply",
+    "patch_onnxruntime",
     "quantize",
     "quantize_model",
     "quantize_symmetric",
     "requantize",
+    "set_default_logger_severity",
     "tf",
 ]
 
@@ -95,11 +105,16 @@ _IMPORTED_ON_USE = {
     "StepReport": ".graph.running.explain",
     "ModelMetadata": ".frontend.parsed",
     "ExecutionMode": ".frontend.options",
+    "ExecutionOrder": ".frontend.options",
     "GraphOptimizationLevel": ".frontend.options",
     "RunOptions": ".frontend.options",
     "SessionOptions": ".frontend.options",
     "get_available_providers": ".frontend.options",
     "get_device": ".frontend.options",
+    "IOBinding": ".shim.interface.binding",
+    "OrtValue": ".shim.interface.values",
+    "set_default_logger_severity": ".shim.interface.settings",
+    "patch_onnxruntime": ".shim.imports.patch",
     "quantize_model": ".quantizer.quantize",
     "LayerResult": ".quantizer.result",
     "QuantizationResult": ".quantizer.result",

@@ -9,13 +9,13 @@ from typing import Any, Self
 from exact8.frontend.feeds import feedable
 from exact8.frontend.loaded import LoadedModel
 from exact8.frontend.options import (
-    CPU_PROVIDER,
     Providers,
     RunOptions,
     SessionOptions,
     check_providers,
     copied_options,
     data_folder,
+    thread_count,
 )
 from exact8.frontend.parsed import ModelMetadata, ParsedModel
 from exact8.frontend.source import ModelLike, Source, open_source
@@ -26,12 +26,15 @@ from exact8.numerics import Array
 from exact8.onnx.reader import read_model
 from exact8.pickling import State, Unversioned, opened, public, versioned
 from exact8.runtime import resolve_threads
+from exact8.shim.interface.dimensions import with_fixed_dimensions
+from exact8.shim.interface.methods import OnnxRuntimeMethods
+from exact8.shim.interface.values import checked_feed
 
 _OWN_ATTRIBUTES = ("_options", "_threads", "_source", "_ends", "_loaded")
 
 
 @public
-class InferenceSession:
+class InferenceSession(OnnxRuntimeMethods):
     """Runs an ONNX model or a frozen TensorFlow GraphDef, given as a path, bytes or an ONNX ModelProto.
 
     In a GraphDef, `inputs` names tensors to feed besides the placeholders, and `outputs` those to compute, by
@@ -55,22 +58,24 @@ class InferenceSession:
         inputs: Iterable[str] | None = None,
         outputs: Iterable[str] | None = None,
         memory_map: bool = False,
+        **kwargs: Any,
     ) -> None:
         if not isinstance(memory_map, bool):
             raise TypeError(f"memory_map must be True or False, not {type(memory_map).__name__}")
         self._options = copied_options(sess_options)
         check_providers(providers, provider_options)
-        self._threads = threads if threads is not None else self._options.intra_op_num_threads or None
+        self._note_arguments(path_or_bytes, kwargs)
+        self._threads = threads if threads is not None else thread_count(self._options)
         count = resolve_threads(self._threads)
         self._source = open_source(path_or_bytes, data_folder(self._options), memory_map=memory_map)
         self._ends = _names("inputs", inputs), _names("outputs", outputs)
-        self._loaded = _load(self._source, self._ends, count)
+        self._loaded = _load(self._source, self._ends, self._options, count)
 
     def __copy__(self) -> Self:
         """It shares the model's bytes, mapped or not."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        other._loaded = _load(self._source, self._ends, resolve_threads(self._threads))
+        other._loaded = _load(self._source, self._ends, self._options, resolve_threads(self._threads))
         return other
 
     def __getstate__(self) -> State:
@@ -88,12 +93,17 @@ class InferenceSession:
         self._options, self._threads = saved["options"], saved["threads"]
         self._source = Source.from_files(saved["label"], saved["model"], saved["external"])
         self._ends = saved["inputs"], saved["outputs"]
-        self._loaded = _load(self._source, self._ends, resolve_threads(self._threads))
+        self._loaded = _load(self._source, self._ends, self._options, resolve_threads(self._threads))
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Array]:
         """The named outputs as new arrays, or all of them if none is named. Only what they need is computed."""
+        return self._compute_outputs(output_names, input_feed, run_options)
+
+    def _compute_outputs(
+        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None
+    ) -> list[Array]:
         if run_options is not None and run_options.terminate:
             raise RuntimeError("the run was not started, because run_options.terminate is set")
         return self._loaded.run(output_names, input_feed)
@@ -118,18 +128,6 @@ class InferenceSession:
     def get_session_options(self) -> SessionOptions:
         return copy.deepcopy(self._options)
 
-    def get_providers(self) -> list[str]:
-        return [CPU_PROVIDER]
-
-    def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU_PROVIDER: {}}
-
-    def set_providers(
-        self, providers: Providers | None = None, provider_options: Sequence[Mapping[Any, Any]] | None = None
-    ) -> None:
-        """The model stays on the CPU, with a warning if another provider is asked for."""
-        check_providers(providers, provider_options)
-
 
 def _added_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """By a subclass or by the caller."""
@@ -145,12 +143,17 @@ def _from_unversioned(old: dict[str, Any]) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _load(source: Source, ends: tuple[Sequence[str], Sequence[str]], threads: int) -> LoadedModel:
+def _load(
+    source: Source, ends: tuple[Sequence[str], Sequence[str]], options: SessionOptions, threads: int
+) -> LoadedModel:
     model = read_source(source, *ends)
-    ports = feedable([*model.graph.inputs, *model.overridable])
     port_name = _graphdef_port_name if source.is_graphdef else None
     try:
-        return LoadedModel(model, ports, threads, port_name=port_name, after_packing=source.release_pages)
+        model = with_fixed_dimensions(model, source, options)
+        ports = feedable([*model.graph.inputs, *model.overridable])
+        return LoadedModel(
+            model, ports, threads, port_name=port_name, convert=checked_feed, after_packing=source.release_pages
+        )
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from error
 

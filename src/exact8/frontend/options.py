@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -33,15 +34,23 @@ class ExecutionMode(enum.IntEnum):
 
 
 @public
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@public
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """`intra_op_num_threads` is honoured (0 is the default count), and so is the entry for the folder of external
-    data. The rest tune ONNX Runtime, and are accepted without effect."""
+    """`intra_op_num_threads` is honoured (0 or less is the default count), and so are free-dimension overrides and
+    the entry for the folder of external data. The rest tune ONNX Runtime, and are accepted without effect."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
@@ -54,16 +63,24 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        if not isinstance(key, str) or not isinstance(value, str):
-            raise TypeError("the key and value of a configuration entry must be strings")
-        self._entries[key] = value
+        _add_entry(self, key, value)
 
     def get_session_config_entry(self, key: str) -> str:
-        if key not in self._entries:
-            raise RuntimeError(f"SessionOptions has no configuration entry {key!r}")
-        return self._entries[key]
+        return _get_entry(self, key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
+        """Fixes the inputs' axes of that name. As in ONNX Runtime, the first size given for a name holds."""
+        size = _checked_override(name, size)
+        self._sizes_by_name.setdefault(name, size)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int, /) -> None:
+        """Fixes the inputs' axes that the file marks with a denotation such as "DATA_BATCH", in any case."""
+        size = _checked_override(denotation, size)
+        self._sizes_by_denotation.setdefault(denotation.lower(), size)
 
 
 @public
@@ -76,6 +93,33 @@ class RunOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     only_execute_path_to_fetches: bool = False
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        _add_entry(self, key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _get_entry(self, key)
+
+
+def _add_entry(options: SessionOptions | RunOptions, key: str, value: str) -> None:
+    if not isinstance(key, str) or not isinstance(value, str):
+        raise TypeError("the key and value of a configuration entry must be strings")
+    options._entries[key] = value
+
+
+def _get_entry(options: SessionOptions | RunOptions, key: str) -> str:
+    if key not in options._entries:
+        raise RuntimeError(f"{type(options).__name__} has no configuration entry {key!r}")
+    return options._entries[key]
+
+
+def _checked_override(label: str, size: int) -> int:
+    if not isinstance(label, str) or not hasattr(size, "__index__"):
+        raise TypeError("a free-dimension override takes a string and an integer")
+    if not label or size < 0:
+        raise ValueError(f"a free-dimension override needs a name and a size of 0 or more, not {label!r} and {size}")
+    return operator.index(size)
 
 
 @public
@@ -103,6 +147,8 @@ def copied_options(given: Any) -> SessionOptions:
             )
     if isinstance(given, SessionOptions):
         options._entries.update(given._entries)
+        options._sizes_by_name.update(given._sizes_by_name)
+        options._sizes_by_denotation.update(given._sizes_by_denotation)
     elif folder := data_folder(given):
         options.add_session_config_entry(DATA_FOLDER_KEY, folder)
     if options.enable_profiling:
@@ -110,6 +156,12 @@ def copied_options(given: Any) -> SessionOptions:
     if options.optimized_model_filepath:
         warnings.warn("exact8 ignores optimized_model_filepath and writes no file", stacklevel=3)
     return options
+
+
+def thread_count(options: SessionOptions) -> int | None:
+    """None for the default."""
+    count = options.intra_op_num_threads
+    return None if not count or (hasattr(count, "__index__") and count < 0) else count
 
 
 def data_folder(options: SessionOptions) -> str | None:

@@ -1,0 +1,1 @@
+"""ONNX Runtime's other classes and methods, built on a session's `run`."""
