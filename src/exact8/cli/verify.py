@@ -14,6 +14,7 @@ import typer
 from exact8 import __version__
 from exact8.frontend.source import open_source
 from exact8.graph.same_bits import nodes_that_may_vary
+from exact8.graph.seeds import rehearsal
 from exact8.isa import available_isas, choose_isa
 from exact8.numerics import Array
 from exact8.quantizer.data import Preparation
@@ -52,7 +53,8 @@ def verify(
         is_sound = choose_isa(isa).isa.name == isa  # If not, another would run under its name.
         with _back_end(isa):
             for count in counts:
-                hashes[isa, count] = _hash(load(threads=count).run(None, feeds)) if is_sound else None
+                with rehearsal():
+                    hashes[isa, count] = _hash(load(threads=count).run(None, feeds)) if is_sound else None
     agree, input_hash = len(set(hashes.values())) == 1, _hash(feeds.values())
 
     if as_json:

@@ -12,7 +12,13 @@ from exact8.jit import F32, Type
 from exact8.kernels.conv.convolution import convolution_step
 from exact8.kernels.conv.pooling import FloatDepthwise, PoolWindow
 from exact8.kernels.conv.sliding import sliding_step
-from exact8.kernels.formula.elementwise import Evaluator, elementwise_step, output_stage, stage_in_place
+from exact8.kernels.formula.elementwise import (
+    Evaluator,
+    elementwise_round,
+    elementwise_step,
+    output_stage,
+    stage_in_place,
+)
 from exact8.kernels.formula.terms import linearize
 from exact8.kernels.matmul.attention import Stages, attention_step
 from exact8.kernels.matmul.gemm import gemm_step
@@ -21,11 +27,10 @@ from exact8.kernels.moves.gather import gather_step
 from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.rows.dynamic import dynamic_quantize_steps
 from exact8.kernels.rows.normalization import Softmax, rows_step
-from exact8.kernels.rows.reduction import Reduce, reduce_step
 from exact8.kernels.rows.symmetric import quantize_rows_step
 from exact8.kernels.view import View
 from exact8.numerics import DType, Shape, Span, row_count
-from exact8.runtime import Step
+from exact8.runtime import Rounds, Step
 from exact8.sizes import same
 
 from . import operations
@@ -49,7 +54,7 @@ class Lowering(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    step: Step
+    step: Step | Rounds
     kernel: str
     """What `explain` calls it."""
     kind: Kind
@@ -155,13 +160,6 @@ def _(operation: operations.WeightPacking, how: Lowering) -> Iterator[Lowered]:
 
 
 @lower.register
-def _(operation: operations.AxisReduction, how: Lowering) -> Iterator[Lowered]:
-    values = operation.values
-    step = reduce_step(Reduce(how.isa, Type.of(values.dtype), operation.reduction), values, operation.out, how.threads)
-    yield Lowered(step, f"reduce {operation.reduction.name.lower()}", _float_or("integer", values))
-
-
-@lower.register
 def _(operation: operations.AlongAxis, how: Lowering) -> Iterator[Lowered]:
     kernel, values = operation.kernel, operation.values
     yield Lowered(kernel.step(values, operation.out, how.threads), str(kernel), _float_or("integer", values))
@@ -186,6 +184,26 @@ def _(operation: operations.RowQuantization, how: Lowering) -> Iterator[Lowered]
     values, rows = operation.values, how.rows_of(operation.values.shape)
     step = quantize_rows_step(how.isa, values, operation.codes, operation.scales, rows, how.threads, operation.scheme)
     yield Lowered(step, "quantize rows", "int8")
+
+
+@lower.register
+def _(operation: operations.Recurrence, how: Lowering) -> Iterator[Lowered]:
+    product = next(each for each in operation.body if isinstance(each, operations.MatrixProduct))
+    step = Rounds([_one_round(each, operation.rounds, how) for each in operation.body], operation.rounds)
+    yield Lowered(step, f"recurrence, {product.right.weights}", _float_or("int8", product.left))
+
+
+def _one_round(operation: PlanOperation, rounds: int, how: Lowering) -> Step:
+    if isinstance(operation, operations.AlongAxis):
+        return operation.kernel.round(operation.values, operation.out, rounds)
+    assert isinstance(operation, Staged)
+    formula, out = operation.stage
+    assert out.is_dense
+    if not isinstance(operation, operations.MatrixProduct):
+        return elementwise_round(how.isa, formula, out, how.threads)
+    left, stage = Activations.matrix(operation.left), how.stage_of(operation)
+    planes = Planes.of_round(operation.left, operation.right_batch, out.shape[:-2])
+    return gemm_step(how.isa, left, operation.right, planes, stage, how.threads)
 
 
 @lower.register

@@ -160,21 +160,6 @@ class WeightPacking(PlanOperation):
 
 
 @dataclass(eq=False)
-class AxisReduction(PlanOperation):
-    """Along the middle axis of dense values [outer, length, inner]."""
-
-    values: View
-    reduction: Reduction
-    out: Ref
-
-    def reads(self) -> list[Ref]:
-        return [self.values.ref]
-
-    def writes(self) -> list[Ref]:
-        return [self.out]
-
-
-@dataclass(eq=False)
 class AlongAxis(PlanOperation):
     """Along the middle axis of dense values [outer, length, inner], to a dense result of the same rank."""
 

@@ -56,17 +56,33 @@ class Step:
     """For the roofline: the products that it multiplies, and the bytes of constant weights that it reads."""
     weight_bytes: int = 0
 
+    def record(self) -> StepRecord:
+        return StepRecord(Ref.code(self.kernel), Ref.record(self.arguments), self.tasks)
+
+
+class Rounds:
+    """Steps that run in turn, again and again, and count as one. A step's tasks are numbered on from round to round."""
+
+    def __init__(self, body: Sequence[Step], rounds: int) -> None:
+        self._body, self._rounds = body, rounds
+        self.tasks, self.scratch_bytes = largest([x.tasks for x in body]), largest([x.scratch_bytes for x in body])
+        self.products = rounds * sum([step.products for step in body])
+        self.weight_bytes = sum([step.weight_bytes for step in body])
+
+    def record(self) -> StepRecord:
+        return StepRecord(Ref(), Ref.record([step.record() for step in self._body]), self._rounds, len(self._body))
+
 
 class Program:
     """Steps, and a template of the records that hold open sizes. It never changes."""
 
     def __init__(
-        self, steps: Sequence[Step], arguments: int, threads: int, temporaries: Sequence[int] = (),
+        self, steps: Sequence[Step | Rounds], arguments: int, threads: int, temporaries: Sequence[int] = (),
         placed: Mapping[int, Ref] | None = None,
     ) -> None:  # fmt: skip
         """`temporaries` has the size in bytes of each `temporary`. Those that are `placed` lie in an argument."""
         placed = placed or {}
-        records = [StepRecord(Ref.code(step.kernel), Ref.record(step.arguments), step.tasks) for step in steps]
+        records = [step.record() for step in steps]
         self.buffers_of_steps = [record.arguments.reaches for record in records]
         uses = [[~b for b in reached if b < 0 and ~b not in placed] for reached in self.buffers_of_steps]
         offsets, arena_bytes = lay_out(temporaries, uses)

@@ -14,14 +14,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exact8 import jit
 from exact8.jit import BOOL, I64, Kernel, Pointer, Target, Value, Var, loop, when, while_
 
 from . import cpu
 from .floats import default_float_control
-from .records import CACHE_LINE, Ref, read
+from .records import CACHE_LINE, Ref, read, record_bytes
 from .stopping import InterpreterRecord, Watch, watching_without_gil
 
 MAX_THREADS = 1024
@@ -30,7 +30,7 @@ MAX_TASKS = (1 << 24) - 1
 # The pool's state, in words. What different threads write is two cache lines apart, as lines load in pairs.
 _APART = 2 * CACHE_LINE // 8
 _BUSY, _UNFINISHED, _EPOCH, _QUEUES = (index * _APART for index in range(4))
-_THREADS, _TASK, _ARGUMENTS, _BUFFERS, _SCRATCH, _SCRATCH_STRIDE = range(_EPOCH + 1, _EPOCH + 7)
+_THREADS, _TASK, _ARGUMENTS, _BUFFERS, _SCRATCH, _SCRATCH_STRIDE, _FIRST_TASK = range(_EPOCH + 1, _EPOCH + 8)
 STATE_WORDS = _QUEUES + MAX_THREADS * _APART
 
 # A queue is one word, so that one atomic operation checks the thread limit and claims a task.
@@ -41,6 +41,8 @@ class StepRecord(NamedTuple):
     task: Ref
     arguments: Ref
     task_count: int
+    body_count: int = 0
+    """If this is not 0, `arguments` are so many other steps, and `task_count` is how many rounds they run."""
 
 
 class _Place(NamedTuple):
@@ -88,22 +90,33 @@ class RunProgram(_SchedulerKernel):
         with watching_without_gil(self.architecture, interpreter) as watch, default_float_control(self.architecture):
             for index in _watched_loop(program.step_count, watch):
                 step = read(StepRecord, program.steps, buffers, index)
-                threads = jit.minimum(program.threads, step.task_count)
-                shared = Var(threads > 1)
-                with when(shared):
-                    shared.set((state + _BUSY).compare_and_swap(0, 1))
-                with when(shared):
-                    (state + _TASK).store_pointer(step.task)
-                    (state + _ARGUMENTS).store_pointer(step.arguments)
-                    (state + _BUFFERS).store_pointer(buffers)
-                    (state + _SCRATCH).store_pointer(scratch)
-                    state[_SCRATCH_STRIDE] = program.scratch_stride
-                    self._share(state, step.task_count, threads, watch)
-                    (state + _BUSY).store_release(0)
-                with when(~shared):
-                    _forget(scratch)
-                    for task in _watched_loop(step.task_count, watch):
-                        step.task.call(step.arguments, buffers, task, scratch)
+                has_body = step.body_count > 0
+                body = step.arguments.unless(~has_body, program.steps + index * record_bytes(StepRecord))
+                for round_ in _watched_loop(jit.select(has_body, step.task_count, 1), watch):
+                    for part in loop(0, jit.maximum(step.body_count, 1)):
+                        own = read(StepRecord, body, buffers, part)
+                        self._run_step(program, own, round_ * own.task_count, buffers, scratch, state, watch)
+
+    def _run_step(
+        self, program: Any, step: Any, first: Value, buffers: Pointer, scratch: Pointer, state: Pointer, watch: Watch
+    ) -> None:
+        """Its tasks are numbered from `first`."""
+        threads = jit.minimum(program.threads, step.task_count)
+        shared = Var(threads > 1)
+        with when(shared):
+            shared.set((state + _BUSY).compare_and_swap(0, 1))
+        with when(shared):
+            (state + _TASK).store_pointer(step.task)
+            (state + _ARGUMENTS).store_pointer(step.arguments)
+            (state + _BUFFERS).store_pointer(buffers)
+            (state + _SCRATCH).store_pointer(scratch)
+            state[_SCRATCH_STRIDE], state[_FIRST_TASK] = program.scratch_stride, first
+            self._share(state, step.task_count, threads, watch)
+            (state + _BUSY).store_release(0)
+        with when(~shared):
+            _forget(scratch)
+            for task in _watched_loop(step.task_count, watch):
+                step.task.call(step.arguments, buffers, first + task, scratch)
 
     def _share(self, state: Pointer, tasks: Value, threads: Value, watch: Watch) -> None:
         (state + _UNFINISHED).store_release(tasks)
@@ -175,7 +188,7 @@ def _drain(state: Pointer, thread: Value, threads: Value, watch: Watch | None = 
                     _forget(scratch)
                 task, arguments, buffers = ((state + at).load_pointer() for at in (_TASK, _ARGUMENTS, _BUFFERS))
                 with when(watch.may_go_on) if watch else contextlib.nullcontext():
-                    task.call(arguments, buffers, jit.select(is_own, first, end - 1), scratch)
+                    task.call(arguments, buffers, state[_FIRST_TASK] + jit.select(is_own, first, end - 1), scratch)
                     if watch:
                         watch.poll()
                 done += 1

@@ -14,7 +14,6 @@ from ..registry import Quantizations, operator
 from ..tracing import quantized
 from ..tracing.tensor import BOOL, FLOAT32, UINT8, Tensor, apply, require
 from .dtypes import dtype_of
-from .shape import scalar
 
 _FLOAT_FUNCTIONS = {
     "Exp": "exp", "Log": "log", "Erf": "erf", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus",
@@ -273,10 +272,6 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
 
 
 @operator("Dropout", elementwise=True)
-def dropout(
-    x: Tensor, ratio: Array | None = None, training_mode: Array | None = None, *, seed: int = 0
-) -> tuple[Tensor, Tensor]:
-    is_training = training_mode is not None and scalar("training_mode", training_mode)
-    if is_training and (ratio is None or scalar("ratio", ratio)):
-        raise ValueError("it is in training mode, which is random: export the model for inference")
+def dropout(x: Tensor, ratio: Array | None = None, *, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """A node that has a training mode is among the random operators."""
     return x, Tensor.constant(True).broadcast_to(x.shape)

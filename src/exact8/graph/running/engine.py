@@ -20,8 +20,10 @@ from .. import operators  # noqa: F401  Fills the registry.
 from ..calls import Call, blame
 from ..model import Graph, ModelError, Node, Port, all_nodes, quoted
 from ..operators.control import CONTROL_FLOW, subgraph_problems, subgraphs_of
+from ..passes.random_keys import with_random_keys
 from ..passes.simplification import simplify
 from ..registry import find
+from ..seeds import rehearsal
 from ..tracing.trace import ModelResources
 from .explain import StepReport, Timeline, report
 from .roofline import Roofline
@@ -46,6 +48,7 @@ class Engine:
             self._prepare(graph, ModelResources(current_isa(), threads, after_packing))
 
     def _prepare(self, graph: Graph, resources: ModelResources) -> None:
+        graph, self._random_keys = with_random_keys(graph)
         graph = simplify(graph, resources)
         graph = replace(graph, nodes=[_with_engines(node, graph, resources) for node in graph.nodes])
         self.isa: str = resources.isa.name
@@ -89,7 +92,7 @@ class Engine:
         self, feeds: Mapping[str, Array], segments: list[Variants], timeline: Timeline | None
     ) -> tuple[dict[str, Array], set[str]]:
         """The arrays by name, and the names of those that this run has made."""
-        arrays, fresh = dict(feeds), set[str]()
+        arrays, fresh = {**feeds, **self._random_keys.draw()}, set[str]()
         for variants in segments:
             segment = variants.segment
             for call in segment.host_calls:
@@ -141,7 +144,8 @@ class Engine:
         """Each step of a run on these feeds, with its least time over a few runs."""
         timelines = [Timeline() for _ in range(_EXPLAIN_RUNS)]
         for timeline in timelines:
-            self.run(feeds, None, timeline)
+            with rehearsal():
+                self.run(feeds, None, timeline)
         weight_bytes = sum(work.weight_bytes for _, work, _ in timelines[0].steps)
         roofline = Roofline.measure(self._resources.isa, self._resources.threads, weight_bytes)
         return report(self._graph, [variants.segment for variants in self._whole], timelines, roofline)

@@ -11,10 +11,10 @@ import numpy as np
 from exact8.jit import F32, Type
 from exact8.kernels.formula.terms import accumulator, row_value
 from exact8.kernels.rows.normalization import Normalize, RowKernel, Softmax
-from exact8.kernels.rows.reduction import Reduction
+from exact8.kernels.rows.reduction import Reduce, Reduction
 from exact8.kernels.view import View, inverse
 from exact8.plan.layout import settle_moved_axes
-from exact8.plan.operations import AxisReduction, RowNormalization
+from exact8.plan.operations import AlongAxis, RowNormalization
 
 from .tensor import BOOL, FLOAT32, Tensor, apply, require
 from .trace import LayoutMattersError, Trace
@@ -43,7 +43,11 @@ def reduce(x: Tensor, axes: Collection[int], reduction: Reduction) -> Tensor:
     out = trace.allocate(reduction.accumulator(Type.of(x.dtype)).dtype, shape, order)
     if out.size:
         sizes = math.prod(source.shape[:start]), math.prod(source.shape[start:end]), math.prod(source.shape[end:])
-        trace.add(AxisReduction(View.dense(source.ref, x.dtype, sizes), reduction, out.ref))
+        values, results = (
+            View.dense(source.ref, x.dtype, sizes),
+            View.dense(out.ref, out.dtype, (sizes[0], 1, sizes[2])),
+        )
+        trace.add(AlongAxis(Reduce(trace.isa, Type.of(x.dtype), reduction), values, results))
     return Tensor.of(out)
 
 

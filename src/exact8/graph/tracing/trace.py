@@ -12,7 +12,7 @@ import numpy as np
 
 from exact8.isa import Isa
 from exact8.plan.form import Form
-from exact8.plan.operations import AlongAxis, AxisReduction, Elementwise, Gathering, RangeQuantization
+from exact8.plan.operations import AlongAxis, Elementwise, Gathering, RangeQuantization
 from exact8.runtime import Ref, Slabs
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Trace(Form):
         """Whether it is one of `unguarded_layouts`, or may have taken its order from one."""
         unguarded = self.unguarded_layouts
         for operation in self.operations[self._followed :] if unguarded else ():
-            keeps_order = isinstance(operation, Elementwise | Gathering | AlongAxis | AxisReduction | RangeQuantization)
+            keeps_order = isinstance(operation, Elementwise | Gathering | AlongAxis | RangeQuantization)
             if keeps_order and any(source.buffer in unguarded for source in operation.reads()):
                 unguarded.update([result.buffer for result in operation.writes()])
         self._followed = len(self.operations)

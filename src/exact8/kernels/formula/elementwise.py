@@ -13,7 +13,7 @@ from exact8.isa import Isa
 from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, repeat, when, while_
 from exact8.numerics import Shape, Span, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
-from exact8.sizes import same
+from exact8.sizes import derived, same
 
 from ..axes import Axes, offsets_at
 from ..base import IsaKernel, task_size
@@ -279,10 +279,27 @@ class Map(IsaKernel):
 def elementwise_step(isa: Isa, formula: Term, out: View, threads: int, elements: Span | None = None) -> Step:
     """Fill `out`, or a span of its elements in row-major order. With no elements, it has no tasks."""
     elements = Span(0, out.size) if elements is None else elements
+    instructions, evaluator, columns = _flat_evaluator(isa, formula, out)
+    size = round_up(task_size(elements.length, instructions, 32, threads), 64)
+    arguments = _MapArguments(evaluator, columns, elements.start, elements.stop, size)
+    return Step(Map(isa), arguments, ceil_div(elements.length, size))
+
+
+def elementwise_round(isa: Isa, formula: Term, out: View, threads: int) -> Step:
+    """For the first position of the first axis. Later tasks go on to the later positions, so all must be one size."""
+    (instructions, evaluator, columns), elements = _flat_evaluator(isa, formula, out), math.prod(out.shape[1:])
+    tasks = derived(_equal_parts, elements, task_size(elements, instructions, 32, threads), least=1)
+    return Step(Map(isa), _MapArguments(evaluator, columns, 0, out.size, elements // tasks), tasks)
+
+
+def _equal_parts(elements: int, least: int) -> int:
+    """A power of two."""
+    return math.gcd(elements, 1 << max(elements // least, 1).bit_length() - 1)
+
+
+def _flat_evaluator(isa: Isa, formula: Term, out: View) -> tuple[int, Evaluator, int]:
+    """The formula's length, an evaluator for rows that are as long as can be, and their length."""
     instructions, views = linearize(formula)
     views.append(out)
     shape, strides = merge_axes(out.shape, [view.strides_in(out.shape) for view in views])
-    size = round_up(task_size(elements.length, len(instructions), 32, threads), 64)
-    evaluator = _evaluator(isa, instructions, views, shape, strides)
-    arguments = _MapArguments(evaluator, shape[-1], elements.start, elements.stop, size)
-    return Step(Map(isa), arguments, ceil_div(elements.length, size))
+    return len(instructions), _evaluator(isa, instructions, views, shape, strides), shape[-1]

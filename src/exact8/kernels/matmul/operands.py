@@ -86,10 +86,15 @@ class Planes(NamedTuple):
         """For `a @ b`, whose result has this batch. Against one matrix, all rows of `a` are evenly spaced."""
         if same(math.prod(b_batch), 1):
             return Planes.of_groups(1, 0, 0, rows)
-        height, matrices = a.shape[-2], View.dense(Ref(), np.dtype(np.uint8), b_batch)
-        axes = Axes.of(batch, [a.strides_in((*batch, *a.shape[-2:]))[:-2], matrices.strides_in(batch)])
+        height, axes = a.shape[-2], _batch_axes(a, b_batch, batch)
         first = rows.start // height
         return Planes(first, ceil_div(rows.stop, height) - first, axes, height, *rows, height, 0)
+
+    @staticmethod
+    def of_round(a: View, b_batch: Shape, batch: Shape) -> Planes:
+        """Those at the first position of the batch's first axis. Later tasks go on to the later positions."""
+        height, axes = a.shape[-2], _batch_axes(a, b_batch, batch)
+        return Planes(0, math.prod(batch[1:]), axes, height, 0, math.prod(batch) * height, height, 0)
 
     @staticmethod
     def of_groups(groups: int, input_bytes: int, columns: int, rows: Span) -> Planes:
@@ -99,6 +104,11 @@ class Planes(NamedTuple):
     @property
     def most_rows(self) -> int:
         return minimum(self.height, self.end_row - self.first_row)
+
+
+def _batch_axes(a: View, b_batch: Shape, batch: Shape) -> Axes:
+    matrices = View.dense(Ref(), np.dtype(np.uint8), b_batch)
+    return Axes.of(batch, [a.strides_in((*batch, *a.shape[-2:]))[:-2], matrices.strides_in(batch)])
 
 
 def plane_at(planes: Any, index: Value) -> Plane:

@@ -63,5 +63,13 @@ class AxisKernel(IsaKernel):
         outer, length, inner = values.shape
         items, is_along_rows = outer * inner, same(inner, 1)
         size = round_up(task_size(items, length + 80 * is_along_rows, 8, threads), 1 if is_along_rows else 32)
-        arguments = _Arguments(values.ref, out.ref, length, out.shape[1], inner, items, size)
-        return Step(self, arguments, ceil_div(items, size))
+        return Step(self, _arguments(values, out, size), ceil_div(items, size))
+
+    def round(self, values: View, out: View, rounds: int) -> Step:
+        """One task for each of so many equal parts of the outer axis."""
+        return Step(self, _arguments(values, out, values.shape[0] // rounds * values.shape[2]), 1)
+
+
+def _arguments(values: View, out: View, task_items: int) -> _Arguments:
+    outer, length, inner = values.shape
+    return _Arguments(values.ref, out.ref, length, out.shape[1], inner, outer * inner, task_items)

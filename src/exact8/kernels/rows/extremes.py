@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from exact8 import jit
 from exact8.jit import I64, Pointer, Type, Value, Var, loop, while_
 
-from .along_axis import AxisKernel
 from .reduction import VIRTUAL_LANES, Reduce, Reduction
 
 
 @dataclass(frozen=True)
-class FindExtreme(AxisKernel):
+class FindExtreme(Reduce):
     """For `Reduction.MIN` or `MAX`, along an axis that is not empty."""
 
-    reduction: Reduction
     last: bool
     """Which of several equal extremes it finds."""
 
@@ -32,7 +30,7 @@ class FindExtreme(AxisKernel):
 
     def along_row(self, row: Pointer, length: Value, out: Pointer) -> None:
         """Finds the extreme, and then skips the vectors and elements that are not it."""
-        extreme, skipped = Reduce(self.isa, self.element, self.reduction)._reduce_row(row, length), Var(0)
+        extreme, skipped = self.reduce_row(row, length), Var(0)
 
         def lacks_it(lanes: int) -> Value:
             start = jit.minimum(skipped, length - lanes)

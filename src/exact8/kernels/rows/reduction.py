@@ -10,19 +10,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import I32, Pointer, Type, Value, Var, loop, strips, when
-from exact8.numerics import ceil_div, round_up
-from exact8.runtime import Ref, Step, read
-from exact8.sizes import same
 
-from ..base import IsaKernel, task_size
 from ..formula import operations  # noqa: F401  Registers minimum and maximum.
 from ..formula.terms import OPERATIONS
-from ..view import View
+from .along_axis import AxisKernel
 
 VIRTUAL_LANES = 16
 
@@ -49,42 +44,27 @@ class Reduction(Enum):
         return OPERATIONS[self.value](isa, total.type.element, total, values.to(total.type.element))
 
 
-class _Arguments(NamedTuple):
-    input: Ref
-    output: Ref
-    length: int
-    inner: int
-    items: int
-    task_items: int
-
-
 @dataclass(frozen=True)
-class Reduce(IsaKernel):
-    """From dense [outer, length, inner] to [outer, inner]. A task is a range of the result's elements."""
-
-    element: Type
+class Reduce(AxisKernel):
     reduction: Reduction
 
-    def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
-        args = read(_Arguments, arguments, buffers)
-        source, out = args.input.view(self.element), args.output.view(self.reduction.accumulator(self.element))
-        start = task * args.task_items
-        end = jit.minimum(args.items, start + args.task_items)
-        with when(args.inner == 1):
-            for row in loop(start, end):
-                out[row] = self._reduce_row(source + row * args.length, args.length)
-        with when(args.inner > 1):
-            for outer in loop(start // args.inner, (end - 1) // args.inner + 1):
-                row = outer * args.inner
-                columns = jit.maximum(start - row, 0), jit.minimum(end - row, args.inner)
-                for column, lanes in strips(*columns, self.widths):
-                    total = Var(self.reduction.start(self.element, lanes))
-                    for index in loop(0, args.length):
-                        values = (source + ((outer * args.length + index) * args.inner + column)).load(lanes)
-                        total.set(self.reduction.combine(self.isa, total, values))
-                    (out + (row + column)).store(total)
+    def __str__(self) -> str:
+        return f"reduce {self.reduction.name.lower()}"
 
-    def _reduce_row(self, row: Pointer, length: Value) -> Value:
+    @property
+    def result(self) -> Type:
+        return self.reduction.accumulator(self.element)
+
+    def along_row(self, values: Pointer, length: Value, out: Pointer) -> None:
+        out.store(self.reduce_row(values, length))
+
+    def along_columns(self, values: Pointer, length: Value, pitch: Value, lanes: int, out: Pointer) -> None:
+        total = Var(self.reduction.start(self.element, lanes))
+        for index in loop(0, length):
+            total.set(self.reduction.combine(self.isa, total, (values + index * pitch).load(lanes)))
+        out.store(total)
+
+    def reduce_row(self, row: Pointer, length: Value) -> Value:
         total, whole = Var(self.reduction.start(self.element, VIRTUAL_LANES)), length & -VIRTUAL_LANES
         for index in loop(0, whole, VIRTUAL_LANES):
             total.set(self.reduction.combine(self.isa, total, (row + index).load(VIRTUAL_LANES)))
@@ -101,11 +81,3 @@ def load_tail(source: Pointer, count: Value, fill: float) -> Value:
     for index, width in strips(0, count, (4, 1)):
         (lanes + index).store((source + index).load(width))
     return lanes.load(VIRTUAL_LANES)
-
-
-def reduce_step(kernel: Reduce, values: View, out: Ref, threads: int) -> Step:
-    outer, length, inner = values.shape
-    items = outer * inner
-    is_along_rows = same(inner, 1)
-    size = round_up(task_size(items, length + 80 * is_along_rows, 8, threads), 1 if is_along_rows else 32)
-    return Step(kernel, _Arguments(values.ref, out, length, inner, items, size), ceil_div(items, size))

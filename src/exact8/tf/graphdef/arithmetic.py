@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from exact8.graph.operators import elementwise
 from exact8.graph.operators.shape import scalar
 from exact8.graph.registry import OPERATORS, operator
@@ -50,8 +48,8 @@ def _reduce(function: Callable[..., Tensor], x: Tensor, axes: Array, *, keep_dim
     return function(x, axes, keepdims=keep_dims, noop_with_empty_axes=1)
 
 
-def _arg_extreme(function: Callable[..., Array], x: Array, dimension: Array, *, output_type: str = "int64") -> Array:
-    return np.asarray(function(x, axis=scalar("dimension", dimension), keepdims=0), dtype_named(output_type))
+def _arg_extreme(function: Callable[..., Tensor], x: Tensor, dimension: Array, *, output_type: str = "int64") -> Tensor:
+    return function(x, axis=scalar("dimension", dimension), keepdims=0).to(dtype_named(output_type))
 
 
 for _op, _name in _UNARY.items():
@@ -61,7 +59,7 @@ for _op, _name in _BINARY.items():
 for _op in _REDUCTIONS:
     operator(f"tf.{_op}")(functools.partial(_reduce, _standard(f"Reduce{_op}")))
 for _op in ("ArgMax", "ArgMin"):
-    operator(f"tf.{_op}", host=True)(functools.partial(_arg_extreme, _standard(_op)))
+    operator(f"tf.{_op}")(functools.partial(_arg_extreme, _standard(_op)))
 operator("tf.AddN", elementwise=True)(elementwise.sum_)
 operator("tf.SelectV2", elementwise=True)(elementwise.where)
 
