@@ -14,6 +14,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import no_telemetry  # noqa: F401
 import numpy as np
 import onnx
 import onnxruntime

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import no_telemetry  # noqa: F401
 import numpy as np
 import onnx
 import onnxruntime
@@ -25,7 +25,6 @@ def onnxruntime_session(model: bytes | Path, threads: int, *, exact: bool = Fals
 
 def int8_peers(model: bytes | Path, feeds: Mapping[str, np.ndarray], threads: int) -> dict[str, Callable[[], object]]:
     """Each peer's run on these feeds. OpenVINO is compiled for their exact shapes, where it is fastest."""
-    os.environ["CI"] = "true"  # Keeps OpenVINO's telemetry off.
     import openvino
 
     core = openvino.Core()

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import no_telemetry  # noqa: F401
 import numpy as np
 
 RUNS = 3

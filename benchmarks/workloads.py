@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import no_telemetry  # noqa: F401
 from inputs import DISTILBERT, IMAGE_SIZE, MINILM, SMOLLM2, load_images, load_sentences, render_line, tokenize
 from platformdirs import user_cache_path
 

@@ -1,10 +1,14 @@
 """What every test shares: a kernel cache of its own, repeatable property tests and the back ends."""
 
+import os
 import tempfile
 
 import backends
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Before any test imports ONNX Runtime, which otherwise reports usage.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 pytest.register_assert_rewrite("support")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,7 @@ class Difference:
 
 def onnxruntime_call(path: Path, feeds: Mapping[str, Array], threads: int, *, exact: bool) -> Callable[[], list[Array]]:
     """A call that has worked once. `exact` selects the mode that does not saturate on x86 without VNNI."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
     try:
         onnxruntime = importlib.import_module("onnxruntime")
     except ImportError:

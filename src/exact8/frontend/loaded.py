@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from exact8.graph.model import Graph, ModelError, Port, quoted
+from exact8.graph.allocation import reports_failed_allocations
+from exact8.graph.model import Graph, ModelError, ModelStoppedError, ModelTypeError, Port, quoted
 from exact8.graph.running.engine import Engine
 from exact8.graph.running.explain import StepReport
 from exact8.numerics import Array
+from exact8.runtime import RunStoppedError, StopFlag, stoppable
 
 from .feeds import Conversion, checked_array, checked_feeds, listed
 from .parsed import ParsedModel
@@ -20,6 +22,7 @@ MAX_OVERRIDE_ENGINES = 4
 
 
 class LoadedModel:
+    @reports_failed_allocations
     def __init__(
         self,
         model: ParsedModel,
@@ -45,12 +48,21 @@ class LoadedModel:
         self.engine = build(frozenset())
         self._overriding_engine = functools.lru_cache(MAX_OVERRIDE_ENGINES)(build)
 
-    def run(self, output_names: Iterable[Any] | None, input_feed: Mapping[Any, Any]) -> list[Array]:
+    @reports_failed_allocations
+    def run(
+        self, output_names: Iterable[Any] | None, input_feed: Mapping[Any, Any], stop: StopFlag | None = None
+    ) -> list[Array]:
+        if stop is not None:
+            try:
+                return stoppable(stop, functools.partial(self.run, output_names, input_feed))
+            except RunStoppedError as error:
+                raise ModelStoppedError(str(error)) from None
         positions = () if output_names is None else self._output_positions(output_names)
         engine, feeds = self._prepare(input_feed)
         outputs = engine.run(feeds, positions + self._hidden if positions else None)
         return outputs[: len(positions) or self._shown] if self._hidden else outputs
 
+    @reports_failed_allocations
     def explain(self, input_feed: Mapping[Any, Any]) -> list[StepReport]:
         engine, feeds = self._prepare(input_feed)
         return engine.explain(feeds)
@@ -65,9 +77,12 @@ class LoadedModel:
 
     def _prepare(self, input_feed: Mapping[Any, Any]) -> tuple[Engine, dict[str, Array]]:
         graph = self.model.graph
-        if self._port_name and isinstance(input_feed, Mapping):
-            input_feed = _by_port_name(input_feed, self._port_name)
-        feeds = checked_feeds(input_feed, graph, self._ports, self._convert)
+        try:
+            if self._port_name and isinstance(input_feed, Mapping):
+                input_feed = _by_port_name(input_feed, self._port_name)
+            feeds = checked_feeds(input_feed, graph, self._ports, self._convert)
+        except TypeError as error:
+            raise ModelTypeError(str(error)) from None
         if len(feeds) == len(graph.inputs):
             return self.engine, feeds
         return self._overriding_engine(frozenset(name for name in feeds if name in graph.constants)), feeds

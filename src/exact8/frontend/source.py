@@ -12,7 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
+from exact8.graph.allocation import reports_failed_allocations
 from exact8.graph.model import ModelError, quoted
+
+from .hub_cache import blob_stores
+from .other_formats import HEAD_BYTES, LFS_ADVICE, LFS_SIGNATURE, advice_for
 
 
 class ModelMessage(Protocol):
@@ -29,14 +33,6 @@ MAX_MODEL_BYTES = 2**31 - 1
 """Protobuf's limit."""
 
 _TOO_LARGE = "a model's file holds at most 2 GiB: in ONNX, save the weights as external data and pass the file's path"
-_LFS_SIGNATURE = b"version https://git-lfs"
-_LFS_ADVICE = "is a Git LFS pointer, not the data: run `git lfs pull`, or download the file itself"
-_OTHER_FORMATS = (
-    (0, _LFS_SIGNATURE, f"this {_LFS_ADVICE}"),
-    (4, b"TFL3", "this is a .tflite model: convert it with `python -m tf2onnx.convert --tflite FILE --output OUT`"),
-    (4, b"ORTM", "this is in ONNX Runtime's own .ort format: use the .onnx file that it was made from"),
-    (0, b"PK\x03\x04", "this is a zip archive, such as a PyTorch or Keras checkpoint: export the model to ONNX"),
-)
 _TEXT_START = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*+\n)*+"
 _TEXT_GRAPHDEF = re.compile(_TEXT_START + rb"(?:node|versions|library)\s*+:?\s*+[{<\[]")
 # A GraphDef opens with a node, whose first field is its name. In ONNX and in a SavedModel, field 1 is a number.
@@ -58,7 +54,7 @@ class Source:
     """What messages call it."""
     data: Contents = field(repr=False)
     folders: tuple[Path, ...] = ()
-    """External data is looked up in the first, and must lie inside one of them once links are resolved."""
+    """External data is looked up in the first. A link there may also lead into the others, or to the hub's blobs."""
     maps_files: bool = False
     """If set, the files must stay as they are."""
     _by_location: dict[str, Contents] = field(default_factory=dict, repr=False)
@@ -112,7 +108,7 @@ class Source:
             raise ModelError(f"{subject} cannot be found from a model in memory: pass the model's path")
         try:
             path = Path(os.path.realpath(self.folders[0] / location))
-            if not any(path.is_relative_to(folder) for folder in self.folders):
+            if not self._may_lead_to(location, path):
                 raise ModelError(f"{subject} is outside the model's folder")
             status = path.stat()
             if not path.is_file():
@@ -125,13 +121,23 @@ class Source:
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, f"{self.label}: {subject} is missing") from None
         except (OSError, ValueError, MemoryError) as error:
+            if isinstance(error, OSError) and error.errno is None:  # A signal handler's, such as a TimeoutError.
+                raise
             reason = error.strerror if isinstance(error, OSError) else str(error) or "out of memory"
             raise ModelError(f"{subject} cannot be read: {reason}") from None
-        if _has(self._by_file[identity], _LFS_SIGNATURE):
-            raise ModelError(f"{subject} {_LFS_ADVICE}")
+        if self._by_file[identity][: len(LFS_SIGNATURE)] == LFS_SIGNATURE:
+            raise ModelError(f"{subject} {LFS_ADVICE}")
         return self._by_file[identity]
 
+    def _may_lead_to(self, location: str, target: Path) -> bool:
+        own, *linked = self.folders
+        if target.is_relative_to(own):
+            return True
+        is_link_inside = Path(os.path.realpath((own / location).parent)).is_relative_to(own)
+        return is_link_inside and any(map(target.is_relative_to, [*linked, *blob_stores(own)]))
 
+
+@reports_failed_allocations
 def open_source(model: ModelLike, data_folder: str | None = None, *, memory_map: bool = False) -> Source:
     """`data_folder` holds the external data of a model that is given in memory."""
     if isinstance(model, str | os.PathLike):
@@ -141,9 +147,7 @@ def open_source(model: ModelLike, data_folder: str | None = None, *, memory_map:
         source = Source("the model", _serialized(model), folders, memory_map)
     if not source.data:
         raise ModelError(f"{source.label} is empty")
-    for offset, signature, advice in _OTHER_FORMATS:
-        if _has(source.data, signature, offset):
-            raise ModelError(f"{source.label}: {advice}")
+    _refuse_other_formats(source.label, source.data[:HEAD_BYTES])
     if _SAVED_MODEL.match(source.data):
         raise ModelError(f"{source.label} {_SAVED_MODEL_ADVICE}")
     return source
@@ -158,9 +162,11 @@ def _open_file(path: Path, memory_map: bool) -> Source:
         raise ModelError(f"{label} is a folder: pass the path of an .onnx, .pb or .pbtxt file")
     if not path.is_file():
         raise ModelError(f"{label} is not a regular file")
+    with path.open("rb") as file:  # First, as checkpoints are often too large to read.
+        _refuse_other_formats(label, file.read(HEAD_BYTES))
     if size > MAX_MODEL_BYTES:
         raise ModelError(f"{label}: {_TOO_LARGE}")
-    # In Hugging Face's cache the model and its data are both links into one other folder.
+    # A model and its data may both be links into one other folder.
     return Source(label, _contents(path, memory_map), (path.parent.resolve(), path.resolve().parent), memory_map)
 
 
@@ -171,8 +177,9 @@ def _contents(path: Path, memory_map: bool) -> Contents:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _has(data: Contents, signature: bytes, offset: int = 0) -> bool:
-    return data[offset : offset + len(signature)] == signature
+def _refuse_other_formats(label: str, head: bytes) -> None:
+    if advice := advice_for(head):
+        raise ModelError(f"{label}: {advice}")
 
 
 def _serialized(model: bytes | bytearray | memoryview | ModelMessage) -> bytes:
@@ -183,5 +190,7 @@ def _serialized(model: bytes | bytearray | memoryview | ModelMessage) -> bytes:
         raise TypeError(f"the model must be a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
     try:
         return bytes(model.SerializeToString())
+    except MemoryError:
+        raise
     except Exception as error:  # Each protobuf back end has its own type for this.
         raise ModelError(f"the model cannot be serialized; {_TOO_LARGE}") from error

@@ -15,6 +15,18 @@ class ModelError(ValueError):
     """A model is damaged, unsupported, or cannot run on the inputs that it was given."""
 
 
+class ModelMemoryError(ModelError, MemoryError):
+    """An allocation failed."""
+
+
+class ModelTypeError(ModelError, TypeError):
+    """A feed has the wrong type."""
+
+
+class ModelStoppedError(ModelError, RuntimeError):
+    """A run's options have `terminate` set."""
+
+
 def quoted(text: str, limit: int = 120) -> str:
     """Text from a model, made safe and short for a message."""
     return repr(text if len(text) <= limit else text[: limit // 2] + "..." + text[-limit // 2 :])

@@ -10,6 +10,7 @@ from onnx import version_converter
 
 from exact8.frontend.parsed import ParsedModel
 from exact8.frontend.source import ModelLike, open_source
+from exact8.graph.allocation import reports_failed_allocations
 from exact8.graph.model import Graph, ModelError, quoted
 from exact8.graph.running.engine import Engine
 from exact8.onnx.reader import read_graph, read_model
@@ -30,6 +31,7 @@ _QUANTIZED_MARKS = (
 )
 
 
+@reports_failed_allocations
 def load(model: ModelLike, destination: Path) -> ParsedModel:
     """Also checks that writing `destination` would harm none of the model's files."""
     source = open_source(model)
@@ -46,6 +48,7 @@ def load(model: ModelLike, destination: Path) -> ParsedModel:
     return loaded
 
 
+@reports_failed_allocations
 def engine_for(graph: Graph) -> Engine:
     """It refuses a graph that is damaged or not supported."""
     return Engine(graph, resolve_threads(None))

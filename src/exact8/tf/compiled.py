@@ -9,7 +9,7 @@ from typing import Any
 from exact8.frontend.feeds import checked_array
 from exact8.frontend.loaded import LoadedModel
 from exact8.frontend.parsed import ParsedModel
-from exact8.graph.model import Graph, Node, Port, quoted
+from exact8.graph.model import Graph, ModelError, Node, Port, quoted
 from exact8.graph.ports import NodeArg, described
 from exact8.graph.running.explain import StepReport
 from exact8.numerics import Array
@@ -76,9 +76,12 @@ def _name_of(argument: str, tensor: object) -> str:
 
 
 def _fed(value: Any, port: Port) -> Array:
-    """Takes numbers as the operators do, and like them raises TypeError for the wrong dtype."""
+    """Takes numbers as the operators do, and like them raises a TypeError for the wrong dtype."""
     label = f"input {quoted(port.name)}"
-    array = tensor_array(label, value)
+    try:
+        array = tensor_array(label, value)
+    except ValueError as error:
+        raise ModelError(str(error)) from None
     if array.dtype != port.dtype:
         raise TypeError(f"{label} must be {port.dtype}, not {array.dtype}")
     return checked_array(array, port)

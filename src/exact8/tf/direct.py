@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from exact8.graph.allocation import reports_failed_allocations
 from exact8.isa import current_isa
 from exact8.numerics import DType
 from exact8.runtime import resolve_threads
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 _KEPT_ENGINES = 64
 
 
+@reports_failed_allocations
 def run(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result:
     schema = schema_of(function)
     feeds = {str(at): input_array(name, value) for at, (name, value) in enumerate(schema.flatten(arguments))}

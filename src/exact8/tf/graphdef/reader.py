@@ -16,7 +16,7 @@ from exact8.graph.running.engine import check_support
 from exact8.numerics import Array
 
 from .. import operators  # noqa: F401  Registers the quantized operators.
-from .results import attribute, output_count, result_port
+from .results import attribute, output_count, output_port, result_port
 from .schema import Message, attribute_value, parse, type_name
 from .tensors import ConstantReader
 
@@ -61,7 +61,7 @@ def read_graphdef(
     results = _named_edges(protos, outputs, "output") or _unread_edges(protos)
     needed = _needed(protos, results, set(fed))
     _check_frozen(needed)
-    graph = Graph([], {}, [], [Port(str(edge), None, None) for edge in results])
+    graph = Graph([], {}, [], [output_port(protos[edge.node], edge.position, str(edge)) for edge in results])
     graph.nodes = [_node(proto, fed) for proto in needed if _is_computed(proto, protos)]
     check_support(graph)
 

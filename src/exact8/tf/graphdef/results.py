@@ -48,6 +48,14 @@ def result_port(proto: Message, index: int, name: str) -> Port:
     return Port(name, dtype_named(_result_type(proto, index)), _result_shape(proto, index))
 
 
+def output_port(proto: Message, index: int, name: str) -> Port:
+    """For an output of the graph. It may leave its type unstated, since only a feed is held to one."""
+    try:
+        return Port(name, dtype_named(_result_type(proto, index)), None)
+    except ModelError:
+        return Port(name, None, None)
+
+
 def _result_type(proto: Message, index: int) -> object:
     if index in _range_outputs(proto.op):
         return "float32"
