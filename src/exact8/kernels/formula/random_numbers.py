@@ -15,7 +15,7 @@ _ROUNDS, _ROUNDS_PER_KEY = 20, 4
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 _ONE_IN_FLOAT64 = 0x3FF << 52
-_SINE = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(1, 15, 2))
+_SINE: tuple[float, ...] = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(1, 15, 2))
 
 
 def _words(x: Value) -> tuple[Value, Value]:
