@@ -1,6 +1,7 @@
 """Every command but `demo`, through the entry point."""
 
 import hashlib
+import importlib
 import json
 import os
 import re
@@ -15,7 +16,7 @@ import tokenizers
 from onnx import numpy_helper
 
 import exact8
-from exact8.cli import app, main
+from exact8.cli import app, main, peer
 from exact8.cli.samples import given_or_generated
 from exact8.isa import choose_isa
 from exact8.quantizer.data import Preparation
@@ -298,11 +299,16 @@ def hub(monkeypatch):
     """Stands in for the Hub's client: serves the folder `remote`, and lists what it was asked for."""
     asked = []
 
-    def hf_hub_download(repository, file, revision):
-        asked.append((repository, file, revision))
-        path = Path("snapshots/c0ffee", file)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(Path("remote", file).read_bytes())
+    def hf_hub_download(repository, file, revision, repo_type):
+        asked.append((repository if repo_type == "model" else f"{repo_type}s/{repository}", file, revision))
+        data = Path("remote", file).read_bytes()
+        name = hashlib.sha256(data).hexdigest()
+        path, blob = Path("models--owner--repo/snapshots/c0ffee", file), Path("blobs", name[:2], name)
+        for each in (path, blob):
+            each.parent.mkdir(parents=True, exist_ok=True)
+        blob.write_bytes(data)
+        path.unlink(missing_ok=True)
+        path.symlink_to(blob.resolve())
         return str(path)
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=hf_hub_download))
@@ -315,6 +321,63 @@ def test_hub_model_comes_with_the_data_of_its_commit(command, hub):
     (summary,) = command("run hf://owner/repo@v1/onnx/m.onnx both.npz --json")["outputs"]
     assert summary["first"] == EXPECTED.ravel().tolist()
     assert hub == [("owner/repo", "onnx/m.onnx", "v1"), ("owner/repo", "onnx/m.data", "c0ffee")]
+
+
+@pytest.fixture(params=["with its parser", "of an older release"])
+def hub_client(request):
+    parser = pytest.importorskip("huggingface_hub").parse_hf_uri if request.param == "with its parser" else None
+    asked = request.getfixturevalue("hub")
+    if parser:
+        sys.modules["huggingface_hub"].parse_hf_uri = parser
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("address", "repository", "revision"),
+    [
+        ("o/r", "o/r", None),
+        ("o/r@refs/pr/3", "o/r", "refs/pr/3"),
+        ("o/r@refs%2Fpr%2F3", "o/r", "refs/pr/3"),
+        ("o/r@refs/convert/v-1", "o/r", "refs/convert/v-1"),
+        ("o/r@feature%2Fx", "o/r", "feature/x"),
+        ("models/o/r", "o/r", None),
+        ("models/o/r@v1", "o/r", "v1"),
+        ("spaces/o/r", "spaces/o/r", None),
+    ],
+)
+def test_hub_addresses(command, hub_client, address, repository, revision):
+    command(f"info hf://{address}/onnx/m.onnx")
+    assert hub_client == [(repository, "onnx/m.onnx", revision), (repository, "onnx/m.data", "c0ffee")]
+
+
+@pytest.mark.parametrize(
+    "address", ["o", "models/o/r", "o/r@refs/pr/3", "o/r@/m.onnx", "o/r/../m.onnx", "buckets/o/r/m"]
+)
+def test_bad_hub_addresses(command, hub_client, address):
+    assert "hf://OWNER/REPO/FILE" in command(f"info hf://{address}", fails=True)
+    assert hub_client == []
+
+
+def test_telemetry_is_off_before_the_peer_is_imported(command, monkeypatch):
+    seen, import_module = {}, importlib.import_module
+
+    def watched(name, *package):
+        seen[name] = os.environ.get("ORT_DISABLE_TELEMETRY")
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+        return import_module(name, *package)
+
+    monkeypatch.setattr(peer, "importlib", types.SimpleNamespace(import_module=watched))
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    command("bench m.onnx --seconds 0")
+    assert seen == {"onnxruntime": "1"}
+
+
+def test_benchmarks_turn_telemetry_off_before_they_import_a_peer():
+    peers = re.compile(r"^ *(?:import|from) (?:onnxruntime|openvino)|import_module\(engine", re.MULTILINE)
+    sources = [path.read_text("utf-8") for path in (Path(__file__).parents[1] / "benchmarks").glob("*.py")]
+    preludes = [text[: found.start()] for text in sources if (found := peers.search(text))]
+    assert preludes
+    assert all("\nimport no_telemetry" in prelude for prelude in preludes)
 
 
 def test_hub_failures(command, hub, monkeypatch):

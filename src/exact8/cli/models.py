@@ -16,8 +16,8 @@ from exact8.onnx.schema import TensorProto, text
 
 _HUB_SCHEME = "hf://"
 _HUB_ADDRESS = re.compile(
-    r"hf://(?:(?P<kind>model|dataset|space)s/)?+(?P<repository>[\w.-]+/[\w.-]+)"
-    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?/(?P<file>.+)"
+    r"hf://(?!buckets/)(?:(?P<kind>model|dataset|space|kernel)s/)?+(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>(?>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+)))?/(?P<file>.+)"
 )
 """For the releases of huggingface_hub that have no parser."""
 

@@ -92,6 +92,7 @@ class Source:
         """Whether it is TensorFlow's format, not ONNX."""
         return self.is_text_graphdef or bool(_BINARY_GRAPHDEF.match(self.data))
 
+    @reports_failed_allocations
     def external(self, location: str) -> Contents:
         if location not in self._by_location:
             self._by_location[location] = self._read_external(location)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from exact8 import tf
 from exact8.graph.model import ModelError, Port
+from exact8.graph.registry import OPERATORS
 from exact8.numerics import MAX_RANK
 
+from ..dtypes import as_dtype, type_name
+from ..schema import schema_of
 from .arithmetic import COMPARISONS
 from .schema import Message, attribute_value, sizes_of
 from .tensors import dtype_named
@@ -15,7 +19,8 @@ _COUNT_ATTRIBUTES = {"Split": "num_split", "SplitV": "num_split", "Unpack": "num
 _TYPE_ATTRIBUTES = ("dtype", "out_type", "Toutput", "DstT", "output_type", "output_types", "Tparams", "type")
 _DEFAULT_TYPES = {
     "Dequantize": "float32", "Shape": "int32", "Size": "int32", "ArgMax": "int64", "ArgMin": "int64",
-    **dict.fromkeys(COMPARISONS, "bool"),
+    "Range": "int32",
+    **dict.fromkeys([*COMPARISONS, "LogicalAnd", "LogicalOr", "LogicalNot"], "bool"),
 }  # fmt: skip
 
 
@@ -59,13 +64,26 @@ def output_port(proto: Message, index: int, name: str) -> Port:
 def _result_type(proto: Message, index: int) -> object:
     if index in _range_outputs(proto.op):
         return "float32"
-    stated = [*(attribute(proto, name) for name in _TYPE_ATTRIBUTES), _DEFAULT_TYPES.get(proto.op)]
+    names = ("Tidx",) if proto.op == "Range" else _TYPE_ATTRIBUTES  # Elsewhere, Tidx is the type of an axis.
+    stated = [
+        *(attribute(proto, name) or _default_type(proto.op, name) for name in names),
+        _DEFAULT_TYPES.get(proto.op),
+    ]
     for found in filter(None, [*stated, attribute(proto, "T")]):
         if not isinstance(found, tuple):
             return found
         if index < len(found):
             return found[index]
     raise ModelError(f"it does not state the type of its output {index}")
+
+
+def _default_type(op: str, name: str) -> str | None:
+    """Of a quantized operator's attribute, which a file may leave out."""
+    function = getattr(tf, op, None) if f"tf.{op}" in OPERATORS else None
+    parameter = schema_of(function).attributes.get(name) if function else None
+    if parameter is None or parameter.default is None or parameter.default is parameter.empty:
+        return None
+    return type_name(as_dtype(name, parameter.default))
 
 
 def _result_shape(proto: Message, index: int) -> tuple[int | None, ...] | None:
