@@ -36,7 +36,7 @@ def function_for(node: Node, opset: int, types: ValueTypes) -> onnx.FunctionProt
         onnx.checker.check_node(call, context)
         if all(port.dtype is not None for port in inputs if port.name):
             onnx.shape_inference.infer_node_outputs(schema, call, {port.name: _type(port) for port in inputs})
-        function = onnx.FunctionProto.FromString(_body(schema, opset, call, inputs))
+        function: onnx.FunctionProto = onnx.FunctionProto.FromString(_body(schema, opset, call, inputs))
     except _ONNX_ERRORS as error:
         raise ModelError(f"{node} is not valid: {quoted(str(error).strip().partition(chr(10))[0], 400)}") from None
     if not function.node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class _Parts(NamedTuple):
 
     whole: str
     split: str
-    attributes: dict[str, int]
+    attributes: dict[str, Any]
     tensors: list[str] | None = None
     """None if their number depends on a run."""
 

@@ -96,7 +96,7 @@ def _batch_normalization(new: Replacement) -> None:
 @_upgrade("Upsample")
 def _upsample(new: Replacement) -> None:
     if new.node.opset < 9:
-        _finish_resize(new, *new.inputs(1), new.constant(new.take_list("scales", float), np.float32))
+        _finish_resize(new, new.inputs(1)[0], new.constant(new.take_list("scales", float), np.float32))
     else:
         _finish_resize(new, *new.inputs(2))
 

@@ -79,7 +79,7 @@ class ValueTypes:
             if isinstance(code := node.attributes.get(name), int) and code:
                 return DTYPES.get(code)
         if isinstance(value := node.attributes.get("value"), np.ndarray):
-            return value.dtype
+            return np.dtype(value.dtype)
         results = _RESULTS_OF.get(node.op, (0,))
         source = results[min(position, len(results) - 1)]
         if isinstance(source, str):
