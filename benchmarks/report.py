@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/speed.svg"
 COMMANDS = {
     **{name: ["models.py", name, "IMAGES", "SENTENCES"] for name in ("peers", "speed", "accuracy", "footprint")},
-    "unseen": ["unseen.py", "SENTENCES"],
+    **{name: [f"{name}.py", "SENTENCES"] for name in ("unseen", "dropin")},
     **{name: ["stacks.py", name] for name in ("sweep", "cliffs")},
     "operators": ["operators.py"],
 }

@@ -236,15 +236,18 @@ def _download_minilm(file: str, target: Path) -> None:
     shutil.copyfile(hf_hub_download(MINILM, file), target)
 
 
-def _export_smollm2(target: Path) -> None:
+def export_with_optimum(repository: str, folder: Path, *options: str) -> None:
     if not (optimum := shutil.which("optimum-cli")):
         raise SystemExit(
-            "Building smollm2 needs optimum-cli. It requires transformers 4, so run `pip install optimum-onnx` in a "
-            "virtual environment of its own, and add that environment's bin folder to the end of PATH."
+            f"Exporting {repository} needs optimum-cli. It requires transformers 4, so run `pip install optimum-onnx` "
+            "in a virtual environment of its own, and add that environment's bin folder to the end of PATH."
         )
+    subprocess.run([optimum, "export", "onnx", "--model", repository, *options, folder], stdout=sys.stderr, check=True)
+
+
+def _export_smollm2(target: Path) -> None:
     # Post-processing would tie the output layer to the embedding, and the quantizer would then leave it in float.
-    options = ["--model", SMOLLM2, "--task", "text-generation-with-past", "--no-post-process"]
-    subprocess.run([optimum, "export", "onnx", *options, target.parent], stdout=sys.stderr, check=True)
+    export_with_optimum(SMOLLM2, target.parent, "--task", "text-generation-with-past", "--no-post-process")
     target.with_name("model.onnx").replace(target)
 
 
