@@ -55,6 +55,15 @@ SOURCES = [
       r = Range(zero, count, one)  steps = Div(r, count)
       y = If(flag) <then_branch = yes () => (float[] t) { t = Relu(w) },
                     else_branch = no () => (float[] n) { n = Pow(w, e) }> }""",
+    """9 (float[n, 2, 3, 3] x) => (float[] y, int64[] i)
+    <float[4] scales = {1, 1, 2, 1.5}>
+    { u = Upsample(x, scales)  p = Pad<pads = [0, 0, 1, 1, 0, 0, 1, 1], value = 0.5>(u)  c = Clip<min = 0.0>(p)
+      s = Slice<starts = [1], ends = [4], axes = [2]>(c)  d = Dropout<ratio = 0.5>(s)  y, i = TopK<k = 2>(d) }""",
+    """(float[n, 6] x, int64[n] labels) => (float[] y, int64[] count)
+    <int64 size = {4}, int64 at = {-2}, int64[2] parts = {2, 4}>
+    { s = SplitToSequence<axis = 1>(x, size)  a = SequenceAt(s, at)  count = SequenceLength(s)
+      t = SplitToSequence<axis = -1>(x, parts)  more = SequenceInsert(t, a)  c = ConcatFromSequence<axis = 1>(more)
+      m = MeanVarianceNormalization<axes = [1]>(c)  y = SoftmaxCrossEntropyLoss<ignore_index = 1>(m, labels) }""",
 ]
 INTEGERS = [0, 1, 1, 2, 2, 3, 4, 5, 7, -1, -1, -2, -3, 255, 2**16, 2**31 - 1, 2**31, -(2**31), 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 1.0, -1.0, 1e-42, 3e38, float("inf"), float("-inf"), float("nan")]
@@ -70,8 +79,10 @@ def small_shape(rng):
 
 
 def parsed(source):
-    """A constant that the text only declares gets values here."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17, "com.microsoft": 1]> main {source}')
+    """The text may start with its opset. A constant that it only declares gets values here."""
+    opset, _, rest = source.partition("(")
+    opsets = f'["": {opset or 17}, "com.microsoft": 1]'
+    model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: {opsets}> main ({rest}")
     for value in model.graph.value_info:
         array = values(random.Random(0), *declared(value))
         model.graph.initializer.append(numpy_helper.from_array(array, value.name))
@@ -162,7 +173,7 @@ def change_operator(rng, model):
 
 
 def change_opset(rng, model):
-    model.opset_import[0].version = rng.choice([0, 9, 11, 12, 13, 18, 21, 23, 1000])
+    model.opset_import[0].version = rng.choice([0, 7, 9, 10, 11, 12, 13, 18, 21, 23, 1000])
 
 
 def change_bytes(rng, data):

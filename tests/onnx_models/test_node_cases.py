@@ -20,6 +20,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from exact8 import InferenceSession, ModelError
+from exact8.graph.model import Graph
 from exact8.graph.registry import OPERATORS
 from exact8.onnx.opsets import NEWEST_OPSET
 from exact8.onnx.reader import read_graph
@@ -33,6 +34,7 @@ def type_codes(names):
 COMMON_TYPES = type_codes("BOOL FLOAT16 FLOAT DOUBLE INT8 UINT8 INT16 UINT16 INT32 INT64")
 EXPANDED_TYPES = type_codes("BOOL FLOAT INT8 UINT8 INT32 UINT32 INT64 UINT64")
 STANDARD = sorted({schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain})
+WITHOUT_CASES = {"Multinomial", "Optional", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 CASES_WITH_INITIALIZERS = 4
 LEAST_PASSES = 1200
 
@@ -171,14 +173,13 @@ def failure(case, run_time_inputs=None):
 
 
 def check_all(cases, run_time_inputs=None):
-    if not cases:
-        pytest.skip("ONNX has no such case for it")
     failures = [found for case in cases if (found := failure(case, run_time_inputs))]
     assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize("op", STANDARD)
 def test_with_run_time_inputs(op):
+    assert cases_by_operator()[op] or op not in OPERATORS or op in WITHOUT_CASES, "ONNX has no case for it"
     check_all(cases_by_operator()[op])
 
 
@@ -215,7 +216,7 @@ def test_reader_infers_the_recorded_types():
 def infer(graph, types, owner=None):
     types.add_graph(graph, owner)
     for node in graph.nodes:
-        for body in (value for value in node.attributes.values() if isinstance(value, type(graph))):
+        for body in (value for value in node.attributes.values() if isinstance(value, Graph)):
             infer(body, types, node)
         types.add_node(node)
 

@@ -98,7 +98,8 @@ def with_functions_and_branches():
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (40, 30)])
 def test_tensors_in_raw_and_typed_fields(code, shape):
     dtype = helper.tensor_dtype_to_np_dtype(code)
-    values = np.random.default_rng(0).integers(-(2**62), 2**62, shape).astype(dtype)
+    bound = 2**15 if dtype == np.float16 else 2**62
+    values = np.random.default_rng(0).integers(-bound, bound, shape).astype(dtype)
     typed = helper.make_tensor("typed", code, shape, values.ravel().tolist())
     constants = read_graph(holding(typed, numpy_helper.from_array(values, "raw"))).constants
     for name in ("typed", "raw"):
@@ -293,10 +294,9 @@ def test_long_reversed_chain_is_sorted():
         (parsed("y = Constant()"), "one attribute"),
         (parsed('y = Constant<value_string = "a">()'), "value_string"),
         (parsed("y = com.microsoft.MatMulNBits(x)"), "4-bit.*int8"),
-        (parsed("y = Cast<to = 10>(x)"), "node 'y'.*float16.*float32"),
-        (parsed("y = Cast<to = 16>(x)"), "bfloat16"),
+        (parsed("y = Cast<to = 17>(x)"), "node 'y'.*float8.*float32"),
         (parsed("y = QuantizeLinear<output_dtype = 17>(x, x)"), "float8"),
-        (parsed("y = Neg(x)", "(float16[2] x) => (float[2] y)"), "input 'x'.*float16"),
+        (parsed("y = Neg(x)", "(float8e5m2[2] x) => (float[2] y)"), "input 'x'.*float8"),
         (parsed("y = Neg(x)", "(string[2] x) => (float[2] y)"), "input 'x'.*string"),
         (parsed("y = Neg(x)", "(float[2] x) => (seq(float[2]) y)"), "output 'y'.*sequence"),
         (parsed("y = Neg(x)", "(map(int64, float[2]) x) => (float[2] y)"), "input 'x'.*map"),
