@@ -107,6 +107,12 @@ def as_onnx_runtime(case, model, feeds, outputs):
     as_recorded(case, model, feeds, onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds))
 
 
+def as_inverse_transform_in_float64(case, model, feeds, outputs):
+    x = as_array(case.data_sets[0][0][0]).astype(np.float64)
+    signal = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+    as_recorded(case, model, feeds, [np.stack([signal.real, signal.imag], -1).astype(np.float32)])
+
+
 def is_refused(case, model, feeds, outputs):
     with pytest.raises(ModelError, match="not supported"):
         InferenceSession(model)
@@ -140,6 +146,9 @@ EXCEPTIONS = {
     "training_dropout(_default)?(_mask)?": Outcome(RANDOM, drops_and_scales),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": Outcome(
         "ONNX's code counts the last window's overhang as padding, and ONNX Runtime does not", as_onnx_runtime
+    ),
+    "dft_inverse(_opset19)?": Outcome(
+        "The recorded output has a rounding error of 2e-7 where the result is 0", as_inverse_transform_in_float64
     ),
     "logsoftmax_small_log_probability_float32.*_expanded(_ver18)?": Outcome(
         "A float32 ReduceSum rounds 1 + 3e-8 to 1, so the expansion cannot be as accurate as recorded", as_onnx_runtime
