@@ -16,6 +16,13 @@ ELEMENTS = {name: RNG.uniform(0.5, 2, X.shape[1:]).astype(np.float32) for name i
 ALL, TO_8, TO_9, FROM_9 = (7, 8, 9, 10), (7, 8), (7, 8, 9), (9, 10)
 SCAN_BODY = "body = step (float[7] t, float[7] e) => (float[7] u, float[7] o) { u = Add(t, e)  o = Mul(u, e) }"
 
+LOOP_BODY = """body = step (int64 i, bool go, float[] v) => (bool more, float[] u) {
+    more = Identity(go)  t = Add(v, x)  u = Clip<max = 1.0>(t) }"""
+
+
+def recurrent(gates):
+    return {"x": X[0], "w": floats(RNG, 1, 2 * gates, 7), "r": floats(RNG, 1, 2 * gates, 2)}
+
 
 def scales(*factors):
     return {"s": np.float32([1, 1, *factors])}
@@ -59,6 +66,17 @@ CASES = [
     (ALL, "y = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x)", {}),
     (ALL, "y, z = Split<axis = 3, split = [2, 5]>(x)", {"outputs": "y z"}),
     (ALL, "r = ReduceSum<axes = [1]>(x)  s = Squeeze<axes = [1]>(r)  y = Unsqueeze<axes = [0]>(s)", {}),
+    (ALL, "y = LpPool<kernel_shape = [2, 3], p = 3>(x)", {}),
+    (
+        FROM_9,
+        "p, i = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)  y = MaxUnpool<kernel_shape = [2, 2], "
+        "strides = [2, 2]>(p, i)",
+        {"x": X[:, :, :4, :6].copy()},
+    ),
+    (ALL, "y = RNN<hidden_size = 2>(x, w, r)", recurrent(1)),
+    (ALL, "y = GRU<hidden_size = 2>(x, w, r)", recurrent(3)),
+    (ALL, "y = LSTM<hidden_size = 2>(x, w, r)", recurrent(4)),
+    (ALL, f"y = Loop<{LOOP_BODY}>(n, c, x)", {"n": 3, "c": True}),
     (TO_9, "y = ImageScaler<scale = 0.5, bias = [1.0, 2.0, 3.0]>(x)", {}),
     (TO_9, "y = Affine<alpha = 0.5, beta = 2.0>(x)", {}),
     (
@@ -83,7 +101,7 @@ def test_as_onnx_runtime(opsets, nodes, tensors):
         for ours, theirs in zip(model.ours(), model.theirs(), strict=True):
             np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, strict=True)
         rewritten = to_proto(read_graph(model.data))  # As the quantizer writes it.
-        for node in (node for node in rewritten.graph.node if node.op_type not in ("If", "Scan")):
+        for node in (node for node in rewritten.graph.node if node.op_type not in ("If", "Loop", "Scan")):
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = rewritten.ir_version, {"": 11}
             onnx.checker.check_node(node, context)
