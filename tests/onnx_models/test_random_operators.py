@@ -1,5 +1,6 @@
 """The random operators: their generator, their distributions, and what a seed promises."""
 
+import json
 import math
 import os
 import pickle
@@ -9,8 +10,10 @@ import numpy as np
 import pytest
 from support import run_python
 from text_models import Model
+from typer.testing import CliRunner
 
 from exact8 import InferenceSession, ModelError
+from exact8.cli import app
 from exact8.graph.calls import Call
 from exact8.graph.model import Node
 from exact8.graph.seeds import RandomKeys, set_seed
@@ -201,6 +204,14 @@ def test_threads_share_out_one_sequence():
     with ThreadPoolExecutor(4) as pool:
         found = [each for part in pool.map(lambda _: draws(model, 50), range(4)) for each in part]
     assert sorted(found) == sorted(expected)
+
+
+def test_verify_gives_every_run_the_same_numbers(tmp_path):
+    path = tmp_path / "noise.onnx"
+    path.write_bytes(Model("y = RandomNormal<shape = [50]>()", "").data)
+    result = CliRunner().invoke(app, ["verify", str(path), "--json"])
+    report = json.loads(result.stdout)
+    assert (report["agree"], report["outside_promise"]) == (True, [])
 
 
 def test_processes_differ_unless_they_are_seeded():

@@ -5,17 +5,31 @@ Kernels keep it. NumPy's arithmetic is not ours: which zero a maximum returns, o
 
 from __future__ import annotations
 
+import numpy as np
+
+from exact8.numerics import Array
+
 from .model import Graph, Node, all_nodes
 from .registry import operator_of
 
 _ONLY_SELECT = frozenset({"ArgMax", "ArgMin", "Compress", "Hardmax", "If", "NonZero", "TopK", "tf.ArgMax", "tf.ArgMin"})
+_ONLY_COPY = frozenset({"Loop", "MaxUnpool", "Scan", "TensorScatter", "Unique"})
+_IN_FIXED_ORDER = frozenset({"Col2Im", "Det", "TfIdfVectorizer"})
+"""These round each operation as IEEE 754 does, in one order, and return `with_plain_nans`."""
 _SCATTERS = frozenset({"ScatterElements", "ScatterND"})
 
 
 def nodes_that_may_vary(graph: Graph) -> list[Node]:
-    """Those that run in NumPy and do more than compare and copy, in any branch of a graph that is supported."""
-    return [node for node in all_nodes(graph) if operator_of(node).host and not _only_selects(node)]
+    """Those that run in NumPy and may take some bits from the CPU, in any branch of a graph that is supported."""
+    return [node for node in all_nodes(graph) if operator_of(node).host and not _is_exact(node)]
 
 
-def _only_selects(node: Node) -> bool:
-    return node.op in _ONLY_SELECT or (node.op in _SCATTERS and node.attributes.get("reduction", "none") == "none")
+def _is_exact(node: Node) -> bool:
+    if node.op in _SCATTERS:
+        return bool(node.attributes.get("reduction", "none") == "none")
+    return node.op in _ONLY_SELECT | _ONLY_COPY | _IN_FIXED_ORDER
+
+
+def with_plain_nans(x: Array) -> Array:
+    """Every NaN gets the one pattern that kernels store."""
+    return np.where(np.isnan(x), x.dtype.type(np.nan), x) if x.dtype.kind == "f" else x
