@@ -16,6 +16,8 @@ from ..tracing.windows import slides_of
 from .scatter import scatter_nd
 from .shape import integers
 
+_PLANES = (slice(None), slice(None))
+
 
 @operator("Col2Im", host=True)
 def columns_to_image(
@@ -37,9 +39,9 @@ def columns_to_image(
             slice(at * slide.dilation, at * slide.dilation + count * slide.stride, slide.stride)
             for at, slide, count in zip(tap, slides, counts, strict=True)
         ]
-        image[(..., *places)] += columns[:, :, number]
+        image[(*_PLANES, *places)] += columns[:, :, number]
     inner = [slice(slide.padding[0], slide.padding[0] + side) for slide, side in zip(slides, sides, strict=True)]
-    return with_plain_nans(image[(..., *inner)])
+    return with_plain_nans(image[(*_PLANES, *inner)])
 
 
 @operator("MaxUnpool", host=True)
