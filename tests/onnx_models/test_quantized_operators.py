@@ -165,7 +165,7 @@ def test_a_residual_block_is_fused_and_keeps_its_roundings(rng):
     nodes = "c = QLinearConv(x, xs, xz, w, ws, wz, s, xz)  y = ms.QLinearAdd(c, s, xz, x, xs, xz, ys, xz)"
     between = dequantize(quantize(convolve(real(t, "x"), real(t, "w")), 2**-4, t["xz"]), 2**-4, t["xz"])
     model = Model(nodes, **t, s=2**-4, ys=2**-3)
-    model.check(quantize(between + real(t, "x"), 2**-3, t["xz"]), peer=False)
+    model.check(quantize(between + real(t, "x") + t["xz"] * 2**-3, 2**-3, U8(0)), peer=False)
     assert [step for step in model.steps() if step != "transpose int8"] == ["conv int8"]
 
 
@@ -216,3 +216,99 @@ def test_dynamic_quantization_of_zeros_and_ties(x):
 def test_bad_nodes_are_refused(rng, node, message):
     with pytest.raises(ModelError, match=message):
         Model(f"y = {node}", **operand(rng, "x", U8, (4, 4)), three=scales(rng, 3)).ours()
+
+
+def test_add_rounds_after_its_zero_point():
+    model = Model("y = ms.QLinearAdd(x, h, z, z, h, z, s, one)", x=U8([1, 3, 5, 7]), h=0.5, s=1.0, z=U8(0), one=U8(1))
+    model.check(U8([2, 2, 4, 4]))
+
+
+@pytest.mark.parametrize("zero_point", [U8(1), U8(128), U8(255), S8(-127), S8(3), S8(-2)], ids=repr)
+@pytest.mark.parametrize("live", ["x", "x ys yz"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "QLinearAdd(x, h, xz, w, h, xz, ys, yz)",
+        "QLinearMul(x, h, xz, w, s, xz, ys, yz)",
+        "QLinearLeakyRelu<alpha=0.5>(x, h, xz, ys, yz)",
+        "QLinearSigmoid(xz, h, xz, ys, yz)",
+        "QLinearWhere(c, x, h, xz, w, h, xz, ys, yz)",
+        "QLinearConcat<axis=0>(ys, yz, x, h, xz)",
+        "QLinearAveragePool<kernel_shape=[2, 1]>(x, s, xz, ys, yz)",
+        "QLinearAveragePool<kernel_shape=[2, 1], channels_last=1>(x, s, xz, ys, yz)",
+        "QLinearAveragePool<kernel_shape=[2, 2]>(x, s, xz, ys, yz)",
+        "QLinearAveragePool<kernel_shape=[2, 2], pads=[1, 1, 0, 0]>(x, s, xz, ys, yz)",
+        "QLinearGlobalAveragePool(x, s, xz, ys, yz)",
+        "QLinearConv<channels_last=1>(x, h, xz, filter, s, xz, ys, yz)",
+        'QGemm(matrix, h, xz, matrix, s, xz, "", ys, yz)',
+    ],
+)
+def test_ties_go_where_onnx_runtime_sends_them(rng, zero_point, live, node):
+    dtype = zero_point.dtype
+    x, w = rng.integers(0, 19, (2, 3, 8, 2, 2)).astype(dtype)
+    t = {"x": x, "w": w, "filter": w[:, :2, :1, :1], "matrix": x.reshape(-1, 8)[:8] // 2, "c": x > 5}
+    model = Model(f"y = ms.{node}", live, **t, xz=dtype.type(9), h=0.5, s=1.0, ys=1.0, yz=zero_point)
+    model.check(*model.theirs(), peer=False)
+
+
+@pytest.mark.parametrize("attributes", ["", "<kernel_shape=[2, 2, 2]>", "<pads=[0, 0, 0, 0, 0, 0]>"])
+def test_a_cube_of_ones_sums_to_8(attributes):
+    nodes = f"""y = QLinearConv{attributes}(x, s, z, x, s, z, s, z)  sums = ConvInteger{attributes}(x, x)
+        real = Cast<to=1>(x)  floats = Conv{attributes}(real, real)"""
+    model = Model(nodes, outputs="y sums floats", x=np.ones((1, 1, 2, 2, 2), U8), s=1.0, z=U8(0))
+    model.check(*(np.full((1,) * 5, 8, dtype) for dtype in (U8, np.int32, np.float32)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolution_of_any_rank_with_any_attributes_left_out(seed):
+    rng, rank = np.random.default_rng(seed), (3, 1, 3, 4)[seed % 4]
+    taps, strides, dilations = rng.integers(1, 3, (3, rank)).tolist()
+    lists = {"kernel_shape": taps, "strides": strides, "dilations": dilations}
+    lists["pads"] = rng.integers(0, 2, 2 * rank).tolist()
+    attributes = ", ".join(["group=2", *(f"{name}={values}" for name, values in lists.items() if rng.integers(2))])
+    t = operand(rng, "x", U8, (2, 4, *rng.integers(3, 6, rank))) | operand(rng, "w", U8, (6, 2, *taps))
+    t.update(each=scales(rng, 6), bias=rng.integers(-9999, 9999, 6, np.int32), ys=0.25)
+    nodes = f"""y = QLinearConv<{attributes}>(x, xs, xz, w, each, wz, ys, xz, bias)
+        sums = ConvInteger<{attributes}>(x, w, xz, wz)"""
+    model = Model(nodes, "x" if seed % 3 else "x xz w wz", "y sums", **t)
+    model.check(*model.theirs(), peer=False)
+
+
+def test_3d_integer_conv_with_a_zero_point_for_each_filter(rng):
+    t = operand(rng, "x", U8, (1, 2, 2, 2, 2)) | operand(rng, "w", S8, (3, 2, 2, 2, 2), (3,))
+    x, w = t["x"].astype(np.int32) - t["xz"], t["w"].astype(np.int32) - t["wz"].reshape(3, 1, 1, 1, 1)
+    sums = (x * w).sum((1, 2, 3, 4), np.int32).reshape(1, 3, 1, 1, 1)
+    Model("y = ConvInteger(x, w, xz, wz)", **t).check(sums, peer=False)
+
+
+@pytest.mark.parametrize("dtype", [U8, S8])
+@pytest.mark.parametrize(
+    "window", ["kernel_shape=[2], dilations=[2]", "kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1"]
+)
+def test_max_pool_with_channels_last(rng, dtype, window):
+    model = Model(f"y = ms.NhwcMaxPool<{window}>(x)", x=codes(rng, dtype, 2, *(6, 5)[: 1 + ("3" in window)], 7))
+    model.check(*model.theirs(), peer=False)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_reduce_mean(rng, keepdims):
+    t = operand(rng, "x", S8, (3, 4, 5))
+    (y,) = Model(f"y = ms.QLinearReduceMean<axes=[0, -1], keepdims={keepdims}>(x, xs, xz, xs, xz)", **t).ours()
+    assert_rounds(y, real(t, "x").mean((0, 2), keepdims=bool(keepdims)), t["xs"], t["xz"])
+
+
+@pytest.mark.parametrize(("a", "b"), [(np.int16, np.int16), (np.uint16, np.int16), (np.uint16, np.uint16)])
+@pytest.mark.parametrize("live", ["x", "x w"])
+def test_matmul_of_16_bit_integers_wraps(rng, a, b, live):
+    x, w = codes(rng, a, 2, 5, 37), codes(rng, b, 37, 9)
+    expected = (np.int64(x) @ np.int64(w)).astype(np.uint32 if b == np.uint16 else np.int32)
+    Model("y = ms.MatMulInteger16(x, w)", live, x=x, w=w).check(expected, peer=a == np.int16)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16])
+@pytest.mark.parametrize("domain", ["", "ms."])
+def test_16_bit_codes(rng, dtype, domain):
+    nodes = f"q = {domain}QuantizeLinear(x, s, z)  y = {domain}DequantizeLinear(q, s, z)"
+    x = np.float32(rng.integers(-(2**18), 2**18, (9, 3)) / 4)
+    model = Model(nodes, outputs="q y", x=x, s=np.float32([0.5, 1, 2]), z=dtype([1, 30001, 8]))
+    model.check(*model.theirs(), peer=False)

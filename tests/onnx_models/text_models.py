@@ -95,3 +95,10 @@ def convolve(x, w, group=1, pads=(0, 0, 0, 0), strides=(1, 1), dilations=(1, 1))
     windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
     pairs = zip(np.split(windows, group, 1), np.split(w, group), strict=True)
     return np.concatenate([np.einsum("ncyxij,ocij->noyx", a, b) for a, b in pairs], 1)
+
+
+def assert_agrees(model):
+    """With ONNX Runtime, and without NumPy."""
+    for ours, theirs in zip(model.ours(), model.theirs(fused=True), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5, strict=True)
+    assert not any(step.endswith("numpy") for step in model.steps())

@@ -7,6 +7,7 @@
   Two are not attributes: `opset`, and `outputs`, the number that the node has. An attribute that is
   itself called `opset` is spelled `opset_`.
 - Dequantized weights stay codes if they reach an operator that `takes_codes`, past any that `keeps_codes`.
+- What a signature cannot say goes in `checks`, which also run when a model is loaded.
 - A `host` operator runs in NumPy between native calls, on arrays.
 """
 
@@ -14,7 +15,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias, TypeVar
@@ -30,6 +31,9 @@ Definition = TypeVar("Definition", bound=Callable[..., Any])
 Sizes: TypeAlias = Array
 SizesOrReals: TypeAlias = Array
 """As `Sizes`, and also floats that follow from open sizes."""
+
+Check: TypeAlias = Callable[[Mapping[str, Any]], str | None]
+"""What is wrong with a node, if anything. It gets the attributes, `outputs`, and True for each input that is given."""
 
 _NOT_ATTRIBUTES = ("opset", "outputs")
 _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
@@ -67,6 +71,7 @@ class Operator:
     when: Callable[[Node], bool] | None
     unsupported: Sequence[str]
     """Optional inputs that a node must leave out, and attributes that it must leave at 0."""
+    checks: Sequence[Check]
 
     def by_value(self, position: int) -> bool:
         return self._annotation(position).startswith(("Array", "Sizes"))
@@ -99,10 +104,12 @@ class Operator:
                 found.append(f"the attribute {name} has the wrong type")
         used = given | {name for name, value in node.attributes.items() if isinstance(value, int) and value}
         found += [f"{name} is not supported" for name in self.unsupported if name in used]
+        arguments = dict.fromkeys(given, True) | node.attributes | {"outputs": _wanted_outputs(node)}
         given.update(map(_keyword, node.attributes), _NOT_ATTRIBUTES)
         required = (p for p in (*positional.values(), *self.attributes.values()) if p.default is p.empty)
         missing = (p.name for p in required if p.name not in given and not p.annotation.endswith("| None"))
-        return found + [f"{name.rstrip('_')} is missing" for name in missing]
+        found += [f"{name.rstrip('_')} is missing" for name in missing]
+        return found or [problem for check in self.checks if (problem := check(arguments))]
 
     def bind(self, node: Node) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         """A function from the node's inputs, with None for those left out, to its outputs."""
@@ -114,7 +121,7 @@ class Operator:
         count = max(
             [index + 1 for index, name in enumerate(node.inputs) if name] + [index + 1 for index in moved] + [0]
         )
-        wanted = max([index + 1 for index, name in enumerate(node.outputs) if name], default=0)
+        wanted = _wanted_outputs(node)
 
         def call(inputs: Sequence[Any]) -> tuple[Any, ...]:
             if moved or count != len(inputs):
@@ -126,6 +133,38 @@ class Operator:
             return outputs
 
         return call
+
+
+def one_of(attribute: str, values: Collection[str | int]) -> Check:
+    def check(arguments: Mapping[str, Any]) -> str | None:
+        value = arguments.get(attribute)
+        if value is None or value in values:
+            return None
+        shown = quoted(value) if isinstance(value, str) else value
+        return f"{attribute} is {shown}, and must be one of {', '.join(map(repr, values))}"
+
+    return check
+
+
+def positive(attribute: str) -> Check:
+    return lambda given: f"{attribute} is {given[attribute]}" if given.get(attribute, 1) < 1 else None
+
+
+def needs(name: str, other: str) -> Check:
+    """Each is an optional input, or an attribute that may be 0."""
+    return lambda given: f"{name} needs {other}" if given.get(name) and not given.get(other) else None
+
+
+def together(name: str, other: str) -> Check:
+    return lambda given: needs(name, other)(given) or needs(other, name)(given)
+
+
+def most_outputs(count: int) -> Check:
+    return lambda given: f"it has more than {count} outputs" if given["outputs"] > count else None
+
+
+def _wanted_outputs(node: Node) -> int:
+    return max([index + 1 for index, name in enumerate(node.outputs) if name], default=0)
 
 
 def _keyword(attribute: str) -> str:
@@ -146,7 +185,7 @@ def operator(
     *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
     makes_codes: bool = False, keeps_codes: Quantizations = Quantizations.NONE,
     takes_codes: Quantizations = Quantizations.NONE, only_picks: bool = False, keeps_shape: bool = False,
-    when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (),
+    when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (), checks: Sequence[Check] = (),
 ) -> Callable[[Definition], Definition]:  # fmt: skip
     """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
 
@@ -156,7 +195,7 @@ def operator(
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         entry = Operator(
             function, inputs, attributes, elementwise, makes_codes, keeps_codes, takes_codes, only_picks, host,
-            keeps_shape, reads_shape_only, when, unsupported,
+            keeps_shape, reads_shape_only, when, unsupported, checks,
         )  # fmt: skip
         for name in names:
             OPERATORS[name].insert(0 if when else len(OPERATORS[name]), entry)

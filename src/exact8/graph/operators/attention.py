@@ -6,7 +6,7 @@ import math
 
 from exact8.kernels.rows.reduction import Reduction
 
-from ..registry import operator
+from ..registry import one_of, operator, together
 from ..tracing import movement, reductions
 from ..tracing.matmul import matmul
 from ..tracing.tensor import BOOL, FLOAT32, INT64, Tensor, apply, broadcast_shapes, require
@@ -15,7 +15,7 @@ from .indexing import counting
 from .padding import surrounded
 
 
-@operator("Attention")
+@operator("Attention", checks=[together("past_key", "past_value"), one_of("qk_matmul_output_mode", range(4))])
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, past_key: Tensor | None = None,
     past_value: Tensor | None = None, key_lengths: Tensor | None = None, *, is_causal: int = 0, kv_num_heads: int = 0,
@@ -24,11 +24,9 @@ def attention(
 ) -> list[Tensor]:  # fmt: skip
     """The softmax is in float32. A query that may see no key gives zeros."""
     require(FLOAT32, query, key, value)
-    if (past_key is None) != (past_value is None) or (past_key and key_lengths):
-        raise ValueError("past_key and past_value must come together, and without nonpad_kv_seqlen")
-    if qk_matmul_output_mode not in range(4):
-        raise ValueError(f"qk_matmul_output_mode is {qk_matmul_output_mode}")
-    q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    if past_key and key_lengths:
+        raise ValueError("it cannot have both past_key and nonpad_kv_seqlen")
+    q, k, v = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
     if past_key and past_value:
         k, v = movement.concatenate([past_key, k], 2), movement.concatenate([past_value, v], 2)
     (batch, heads, queries, depth), (_, groups, keys, _) = q.shape, k.shape
@@ -65,17 +63,23 @@ def attention(
         weights = apply("where", sees_nothing, 0, weights, mixed=True)
     y = times(weights, v)
     if query.rank == 3:
-        y = y.transpose((0, 2, 1, 3)).reshape((batch, queries, heads * y.shape[-1]))
+        y = heads_joined(y)
     return [y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]][:outputs]
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def by_head(x: Tensor, heads: int) -> Tensor:
     """As [batch, heads, sequence, depth]."""
     if x.rank == 4:
         return x
     if x.rank != 3 or heads < 1 or x.shape[2] % heads:
         raise ValueError(f"cannot split shape {x.shape} into {heads} heads")
     return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).transpose((0, 2, 1, 3))
+
+
+def heads_joined(x: Tensor) -> Tensor:
+    """From [batch, heads, sequence, depth] to [batch, sequence, features]."""
+    batch, heads, length, depth = x.shape
+    return x.transpose((0, 2, 1, 3)).reshape((batch, length, heads * depth))
 
 
 def _excluding(is_allowed: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Transposed and three-dimensional convolution, built from the ordinary kind."""
+"""Convolution that is transposed or has over two dimensions, built from the ordinary kind."""
 
 from __future__ import annotations
 
@@ -7,50 +7,40 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from exact8.kernels.conv.window import Slide
+from exact8.kernels.conv.window import Slide, Window
 from exact8.kernels.view import picked
+from exact8.numerics import Shape
 from exact8.plan.memory import check_shape
 
-from ..model import Node
-from ..registry import Quantizations, operator
+from ..registry import Quantizations, operator, positive
 from ..tracing import movement, products
 from ..tracing.convolution import convolution
 from ..tracing.quantized import Dequantized
 from ..tracing.tensor import FLOAT32, Tensor, require
 from ..tracing.trace import Trace
-from ..tracing.windows import slides_of, window_of
+from ..tracing.windows import slides_of, window_of, window_problem
 from .padding import surrounded
 
-
-def _is_three_dimensional(node: Node) -> bool:
-    lists = [node.attributes.get(name) for name in ("kernel_shape", "strides", "dilations")]
-    return any(isinstance(values, tuple) and len(values) == 3 for values in lists)
+CONVOLUTION_CHECKS = (window_problem, positive("group"))
 
 
-@operator("Conv", when=_is_three_dimensional, takes_codes=Quantizations.ANY)
-def conv_3d(
-    x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
-    group: int = 1, kernel_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
+def convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, slides: Sequence[Slide], groups: int,
+    in_planes: Callable[[Tensor, Tensor, Tensor | None, Window, int], Tensor] = convolution,
 ) -> Tensor:  # fmt: skip
-    _check_kernel(x, w, kernel_shape)
-    return _convolve(x, w, b, slides_of(x.shape, w.shape[2:], strides, dilations, pads, auto_pad), group)
-
-
-def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int]) -> None:
-    if x.rank != w.rank or (kernel_shape and tuple(kernel_shape) != w.shape[2:]):
-        raise ValueError(f"weights of shape {w.shape} do not fit its kernel_shape and an input of shape {x.shape}")
-
-
-def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, slides: Sequence[Slide], groups: int) -> Tensor:
-    """In three dimensions, the taps in depth become channels, and the result's planes become the batch."""
-    if len(slides) != 3:
-        return convolution(x, w, bias, window_of(slides), groups)
+    """Beyond two dimensions, the taps in depth become channels, and the result's planes become the batch."""
+    if len(slides) <= 2:
+        return in_planes(x, w, bias, window_of(slides), groups)
     slide, (batch, channels, depth, *plane) = slides[0], x.shape
-    if (planes := slide.out_size(depth)) < 1:
+    if w.shape[1] * groups != channels:
+        raise ValueError(f"weights of shape {w.shape} in {groups} group(s) do not fit an input of shape {x.shape}")
+    if not slide.fits(depth):
         raise ValueError(f"its window does not fit in an input of shape {x.shape}")
-    x = surrounded(x, (batch, channels, depth + sum(slide.padding), *plane), (0, 0, slide.padding[0], 0, 0))
+    planes, rest = max(slide.out_size(depth), 0), range(3, x.rank + 1)
+    padded = (batch, channels, depth + sum(slide.padding), *plane)
+    x = surrounded(x, padded, (0, 0, slide.padding[0], *[0] * len(plane)))
     starts = Tensor.counting(planes, step=slide.stride).reshape((planes, 1))
-    x = movement.gather(x, starts + Tensor.counting(slide.taps, step=slide.dilation), 2).transpose((0, 2, 1, 3, 4, 5))
+    x = movement.gather(x, starts + Tensor.counting(slide.taps, step=slide.dilation), 2).transpose((0, 2, 1, *rest))
     x = x.reshape((batch * planes, channels * slide.taps, *plane))
 
     def merge_depth(part: Tensor) -> Tensor:
@@ -58,8 +48,14 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, slides: Sequence[Slide]
             part = part.broadcast_to((part.shape[0], *w.shape[1:3], *part.shape[3:]))
         return part.reshape((part.shape[0], part.shape[1] * part.shape[2], *part.shape[3:]))
 
-    y = convolution(x, _rearranged(w, merge_depth, "depth"), bias, window_of(slides[1:]), groups)
-    return y.reshape((batch, planes, *y.shape[1:])).transpose((0, 2, 1, 3, 4))
+    y = convolve(x, _rearranged(w, merge_depth, "depth"), bias, slides[1:], groups, in_planes)
+    return y.reshape((batch, planes, *y.shape[1:])).transpose((0, 2, 1, *range(3, y.rank + 1)))
+
+
+def taps_of(x: Tensor, w: Tensor, kernel_shape: Sequence[int]) -> Shape:
+    if x.rank != w.rank or (kernel_shape and tuple(kernel_shape) != w.shape[2:]):
+        raise ValueError(f"weights of shape {w.shape} do not fit its kernel_shape and an input of shape {x.shape}")
+    return w.shape[2:]
 
 
 def _rearranged(weights: Tensor, arrange: Callable[[Tensor], Tensor], key: object) -> Tensor:
@@ -102,15 +98,14 @@ def _phases(slide: Slide, size: int, out_size: int) -> Iterator[_Phase]:
             )
 
 
-@operator("ConvTranspose", takes_codes=Quantizations.ANY)
+@operator("ConvTranspose", takes_codes=Quantizations.ANY, checks=CONVOLUTION_CHECKS)
 def conv_transpose(
     x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
     group: int = 1, kernel_shape: Sequence[int] = (), output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
     require(FLOAT32, x, w)
-    _check_kernel(x, w, kernel_shape)
-    slides, sizes = slides_of(x.shape, w.shape[2:], strides, dilations, pads, auto_pad), x.shape[2:]
+    slides, sizes = slides_of(x.shape, taps_of(x, w, kernel_shape), strides, dilations, pads, auto_pad), x.shape[2:]
     if group < 1 or x.shape[1] != w.shape[0] or w.shape[0] % group:
         raise ValueError(f"weights of shape {w.shape} in {group} group(s) do not fit an input of shape {x.shape}")
     channels, extras = w.shape[1] * group, output_padding or (0,) * len(sizes)
@@ -125,7 +120,8 @@ def conv_transpose(
         out_size = full - sum(slide.padding)
         if output_shape or auto_pad.startswith("SAME"):
             out_size = output_shape[axis - len(sizes)] if output_shape else size * slide.stride
-            excess = max(full - out_size, 0)
+            # An output_shape that is longer than the inputs reach grows at its end. With SAME it grows at both.
+            excess = full - out_size if auto_pad.startswith("SAME") else max(full - out_size, 0)
             slide = slide._replace(padding=(excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2, 0))
         out_sizes.append(out_size)
         phases.append(list(_phases(slide, size, out_size)))
@@ -152,6 +148,6 @@ def conv_transpose(
     for phase in itertools.product(*phases):
         outputs, inputs, taps, ordinary = zip(*phase, strict=True)
         pieces.append(
-            ([*whole, *outputs], _convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group))
+            ([*whole, *outputs], convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group))
         )
     return movement.assemble(shape, pieces, (0, *range(2, x.rank), 1))

@@ -9,10 +9,10 @@ from exact8.numerics import Shape
 
 from ..registry import Quantizations, operator
 from ..tracing import quantized
-from ..tracing.convolution import convolution
 from ..tracing.matmul import matmul
 from ..tracing.tensor import Tensor, broadcast_shapes
-from ..tracing.windows import slides_of, window_of
+from ..tracing.windows import slides_of
+from .convolutions import CONVOLUTION_CHECKS, convolve, taps_of
 
 
 @operator("MatMul", takes_codes=Quantizations.ANY)
@@ -60,10 +60,10 @@ def stacked_gemm(
     return gemm(a.reshape((rows, a.shape[-1])), b, c, alpha=alpha, beta=beta, transB=transB).reshape(shape)
 
 
-@operator("Conv", takes_codes=Quantizations.ANY)
+@operator("Conv", takes_codes=Quantizations.ANY, checks=CONVOLUTION_CHECKS)
 def conv(
     x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", dilations: Sequence[int] = (),
     group: int = 1, kernel_shape: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
-    slides = slides_of(x.shape, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
-    return convolution(x, w, b, window_of(slides), group)
+    slides = slides_of(x.shape, taps_of(x, w, kernel_shape), strides, dilations, pads, auto_pad)
+    return convolve(x, w, b, slides, group)

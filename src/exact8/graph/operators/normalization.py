@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from exact8.kernels.rows.reduction import Reduction
 
-from ..registry import operator
+from ..registry import one_of, operator
 from ..tracing import reductions
 from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, broadcast_shapes, normalize_axis, require
 from .padding import surrounded
@@ -107,11 +107,9 @@ def group_normalization(
     return (y * scale + bias).reshape(x.shape)
 
 
-@operator("LpNormalization")
+@operator("LpNormalization", checks=[one_of("p", (1, 2))])
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     require(FLOAT32, x)
-    if p not in (1, 2):
-        raise ValueError(f"p is {p}, and must be 1 or 2")
     x.settle()
     total = reductions.reduce(x * x if p == 2 else apply("absolute", x), [normalize_axis(axis, x.rank)], Reduction.SUM)
     norm = apply("sqrt", total) if p == 2 else total

@@ -20,7 +20,7 @@ from ..registry import operator
 from ..tracing import reductions
 from ..tracing.quantized import Affine, Dequantized, Scaled, Varying
 from ..tracing.tensor import BOOL, FLOAT32, INT32, INT64, Tensor, apply, require
-from ..tracing.windows import pool, slides_of
+from ..tracing.windows import pool, slides_of, window_problem, with_channels_last
 
 
 def largest(x: Tensor, take: Callable[[Tensor, Reduction], Tensor]) -> Tensor:
@@ -44,36 +44,55 @@ def average(
     return take(x.plain(), Reduction.SUM) / divisor.to(FLOAT32)
 
 
-def with_ceiling(slides: Sequence[Slide], sizes: Shape) -> list[Slide]:
-    """Pad further for one more window, if that starts before the padding at the end."""
+def _with_overhang(slides: Sequence[Slide], sizes: Shape, ceil_mode: int) -> list[Slide]:
+    """Pad further for one more window, if that starts before the padding at the end.
+
+    ONNX Runtime's division rounds towards 0, so a window that is larger than its input is always in `ceil_mode`.
+    """
     result = []
     for slide, size in zip(slides, sizes, strict=True):
-        before, after = slide.padding
-        extra = -(size + before + after - slide.span) % slide.stride
-        is_kept = one_if_at_least(size + before - 1, slide.out_size(size) * slide.stride)
-        result.append(slide._replace(padding=(before, after + extra * is_kept)))
+        if ceil_mode or not slide.fits(size):
+            before, after = slide.padding
+            extra = -(size + before + after - slide.span) % slide.stride
+            is_kept = one_if_at_least(size + before - 1, slide.out_size(size) * slide.stride)
+            slide = slide._replace(padding=(before, after + extra * is_kept))
+            if not slide.fits(size) and slide.out_size(size) < 0:
+                raise ValueError(f"its window of {slide.span} does not fit in an axis of {size}")
+        result.append(slide)
     return result
 
 
-@operator("MaxPool")
+@operator("MaxPool", checks=[window_problem])
 def max_pool(
     x: Tensor, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
     dilations: Sequence[int] = (), pads: Sequence[int] = (), storage_order: int = 0, strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
-    slides = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    slides = with_ceiling(slides, x.shape[2:]) if ceil_mode else slides
+    declared = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+    slides = _with_overhang(declared, x.shape[2:], ceil_mode)
     return largest(x, lambda values, reduction: pool(values, slides, reduction))
 
 
-@operator("MaxPool", host=True, when=lambda node: any(node.outputs[1:]))
+@operator("com.microsoft.NhwcMaxPool", checks=[window_problem])
+def max_pool_with_channels_last(
+    x: Tensor, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
+    dilations: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
+) -> Tensor:  # fmt: skip
+    pooled = functools.partial(
+        max_pool, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, dilations=dilations, pads=pads,
+        strides=strides,
+    )  # fmt: skip
+    return with_channels_last(pooled, x)
+
+
+@operator("MaxPool", host=True, when=lambda node: any(node.outputs[1:]), checks=[window_problem])
 def max_pool_with_indices(
     x: Array, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
     dilations: Sequence[int] = (), pads: Sequence[int] = (), storage_order: int = 0, strides: Sequence[int] = (),
 ) -> tuple[Array, Array]:  # fmt: skip
     """Of equal elements the first is taken. A window that holds only padding has the index -1."""
     slides, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
-    slides = with_ceiling(slides, sizes) if ceil_mode else slides
-    shape = (*x.shape[:2], *(slide.out_size(size) for slide, size in zip(slides, sizes, strict=True)))
+    slides = _with_overhang(slides, sizes, ceil_mode)
+    shape = (*x.shape[:2], *(max(slide.out_size(size), 0) for slide, size in zip(slides, sizes, strict=True)))
     check_size(INT64, (2, *shape))
     check_size(INT64, x.shape)
     places = np.arange(math.prod(sizes)).reshape(sizes, order="F" if storage_order else "C")
@@ -96,15 +115,25 @@ def _reach_of_taps(slide: Slide, size: int) -> Iterator[tuple[slice, slice]]:
             yield slice(first, end), slice(offset + first * slide.stride, offset + end * slide.stride, slide.stride)
 
 
-@operator("AveragePool")
+@operator("AveragePool", checks=[window_problem])
 def average_pool(
     x: Tensor, *, kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0,
     count_include_pad: int = 0, dilations: Sequence[int] = (), pads: Sequence[int] = (), strides: Sequence[int] = (),
+    opset: int = 19,
 ) -> Tensor:  # fmt: skip
-    declared, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
-    slides = with_ceiling(declared, sizes) if ceil_mode else declared
-    taken = taps_within(slides, sizes, [(0, 0)] * len(sizes))
-    divisor = taps_within(slides, sizes, [slide.padding for slide in declared]) if count_include_pad else taken
+    """What a window covers beyond the pads counts as padding where it does in ONNX Runtime."""
+    slides = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+    return mean_of_windows(x, slides, ceil_mode, count_include_pad, counts_overhang=opset < 19 and not ceil_mode)
+
+
+def mean_of_windows(
+    x: Tensor, declared: Sequence[Slide], ceil_mode: int, counts_pads: int, *, counts_overhang: bool
+) -> Tensor:
+    sizes = x.shape[2:]
+    slides = _with_overhang(declared, sizes, ceil_mode)
+    divisor = taken = taps_within(slides, sizes, [(0, 0)] * len(sizes))
+    if counts_pads:
+        divisor = taps_within(slides, sizes, [slide.padding for slide in (slides if counts_overhang else declared)])
     divisor = apply("where", apply("equal", divisor, 0, dtype=BOOL), 1, divisor, mixed=True)
     most = math.prod(minimum(slide.taps, size) for slide, size in zip(slides, sizes, strict=True))
     return average(x, lambda values, reduction: pool(values, slides, reduction), taken, divisor, most)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from ..registry import operator
+import numpy as np
+
+from ..registry import operator, together
 from ..tracing import movement, quantized
 from ..tracing.matmul import integer_matmul, matmul
 from ..tracing.products import IntegerOperand, scale_sums
 from ..tracing.quantized import Dequantized
 from ..tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, broadcast_shapes, normalize_axis, require
-from ..tracing.windows import channels_first
+from ..tracing.windows import slides_of, window_problem, with_channels_last
 from . import elementwise, linear, normalization, pooling
+from .convolutions import CONVOLUTION_CHECKS
 from .quantization import dequantize, dynamic_quantize, per_column, per_row, zero_point_or_default
+from .shape import distinct_axes
 
 
 def _single(parameter: Tensor) -> Tensor:
@@ -30,25 +34,30 @@ def _real(
     return Dequantized(codes, lay(scale), lay(zero_point_or_default(zero_point, codes.dtype)))
 
 
-def _codes(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor) -> Tensor:
-    """Without a zero point, they have the type of `like`."""
-    return quantized.quantize(y, _single(scale), _single(zero_point_or_default(zero_point, like.dtype)))
+def _codes(y: Tensor, scale: Tensor, zero_point: Tensor | None, like: Tensor, *, rounds_last: bool = False) -> Tensor:
+    """Without a zero point, they have the type of `like`. ONNX Runtime `rounds_last`, after it, in some operators."""
+    quantize = quantized.quantize_after_zero_point if rounds_last else quantized.quantize
+    return quantize(y, _single(scale), _single(zero_point_or_default(zero_point, like.dtype)))
 
 
-@operator("QLinearConv")
+@operator("QLinearConv", "com.microsoft.QLinearConv", checks=CONVOLUTION_CHECKS)
 def conv(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor, w: Tensor, w_scale: Tensor, w_zero_point: Tensor,
     y_scale: Tensor, y_zero_point: Tensor, bias: Tensor | None = None, *, auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (), group: int = 1, kernel_shape: Sequence[int] = (), pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    channels_last: int = 0, dilations: Sequence[int] = (), group: int = 1, kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
     if bias is not None:
         require(INT32, bias)
-    y = linear.conv(
-        _real(x, x_scale, x_zero_point), dequantize(w, w_scale, w_zero_point, axis=0), bias, auto_pad=auto_pad,
-        dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides,
-    )  # fmt: skip
-    return _codes(y, y_scale, y_zero_point, x)
+
+    def convolve(codes: Tensor) -> Tensor:
+        y = linear.conv(
+            _real(codes, x_scale, x_zero_point), dequantize(w, w_scale, w_zero_point, axis=0), bias,
+            auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides,
+        )  # fmt: skip
+        return _codes(y, y_scale, y_zero_point, x)
+
+    return _on_images(convolve, x, channels_last)
 
 
 @operator("QLinearMatMul")
@@ -60,7 +69,7 @@ def matmul_(
     return quantized.quantize(y, per_row(y_scale), per_row(y_zero_point))
 
 
-@operator("com.microsoft.QGemm")
+@operator("com.microsoft.QGemm", checks=[together("y_scale", "y_zero_point")])
 def gemm(
     a: Tensor, a_scale: Tensor, a_zero_point: Tensor, b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None = None,
     c: Tensor | None = None, y_scale: Tensor | None = None, y_zero_point: Tensor | None = None, *,
@@ -69,8 +78,6 @@ def gemm(
     """C counts in steps of the sums, so alpha scales it too."""
     if c is not None:
         require(INT32, c)
-    if (y_scale is None) != (y_zero_point is None):
-        raise ValueError("it needs both y_scale and y_zero_point, or neither")
     operands = _real(a, a_scale, a_zero_point), dequantize(b, b_scale, b_zero_point, axis=0 if transB else 1)
     y = linear.gemm(*operands, c, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return y if y_scale is None else _codes(y, y_scale, y_zero_point, a)
@@ -104,7 +111,8 @@ def _binary(
     combine: Callable[[Tensor, Tensor], Tensor], a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None, b: Tensor,
     b_scale: Tensor, b_zero_point: Tensor | None, c_scale: Tensor, c_zero_point: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return _codes(combine(_real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point)), c_scale, c_zero_point, a)
+    c = combine(_real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+    return _codes(c, c_scale, c_zero_point, a, rounds_last=True)
 
 
 operator("com.microsoft.QLinearAdd", elementwise=True)(functools.partial(_binary, quantized.add))
@@ -153,26 +161,27 @@ def concat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: int) ->
     return movement.concatenate(parts, normalize_axis(axis, parts[0].rank))
 
 
-def _pooled(pool: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
+def _on_images(operation: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
     if x.rank < 3:
         raise ValueError(f"an input of shape {x.shape} has no spatial dimension")
-    return pool(channels_first(x)).transpose((0, *range(2, x.rank), 1)) if channels_last else pool(x)
+    return with_channels_last(operation, x) if channels_last else operation(x)
 
 
-@operator("com.microsoft.QLinearAveragePool")
+@operator("com.microsoft.QLinearAveragePool", checks=[window_problem])
 def average_pool(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None, y_scale: Tensor, y_zero_point: Tensor | None = None, *,
     kernel_shape: Sequence[int], auto_pad: str = "NOTSET", ceil_mode: int = 0, channels_last: int = 0,
     count_include_pad: int = 0, pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
     def pool(codes: Tensor) -> Tensor:
-        y = pooling.average_pool(
-            _real(codes, x_scale, x_zero_point), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
-            count_include_pad=count_include_pad, pads=pads, strides=strides,
-        )  # fmt: skip
-        return _codes(y, y_scale, y_zero_point, x)
+        slides = slides_of(codes.shape, kernel_shape, strides, (), pads, auto_pad)
+        real = _real(codes, x_scale, x_zero_point)
+        y = pooling.mean_of_windows(real, slides, ceil_mode, count_include_pad, counts_overhang=True)
+        # ONNX Runtime hands a window that is the whole image to its global pool, which rounds first.
+        is_global = tuple(kernel_shape) == codes.shape[2:] and all(slide.padding == (0, 0) for slide in slides)
+        return _codes(y, y_scale, y_zero_point, x, rounds_last=not is_global)
 
-    return _pooled(pool, x, channels_last)
+    return _on_images(pool, x, channels_last)
 
 
 @operator("com.microsoft.QLinearGlobalAveragePool")
@@ -182,4 +191,14 @@ def global_average_pool(
     def pool(codes: Tensor) -> Tensor:
         return _codes(pooling.global_average_pool(_real(codes, x_scale, x_zero_point)), y_scale, y_zero_point, x)
 
-    return _pooled(pool, x, channels_last)
+    return _on_images(pool, x, channels_last)
+
+
+@operator("com.microsoft.QLinearReduceMean")
+def reduce_mean(
+    x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None, y_scale: Tensor, y_zero_point: Tensor | None = None, *,
+    axes: Sequence[int], keepdims: int,
+) -> Tensor:  # fmt: skip
+    chosen = distinct_axes(np.array(axes), x.rank) or range(x.rank)
+    y = _codes(pooling.mean_over(_real(x, x_scale, x_zero_point), chosen), y_scale, y_zero_point, x)
+    return y if keepdims else y.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in chosen))

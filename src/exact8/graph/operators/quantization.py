@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from exact8.kernels.conv.window import Window
 from exact8.kernels.rows.dynamic import RANGES_BYTES
 from exact8.kernels.rows.symmetric import DivideRows
 from exact8.numerics import DType, Shape, ceil_div
@@ -18,9 +19,10 @@ from ..tracing.convolution import integer_convolution
 from ..tracing.matmul import integer_matmul
 from ..tracing.products import IntegerOperand
 from ..tracing.quantized import Dequantized
-from ..tracing.tensor import FLOAT32, UINT8, Tensor, normalize_axis, require
+from ..tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, normalize_axis, require
 from ..tracing.trace import Trace
-from ..tracing.windows import slides_of, window_of
+from ..tracing.windows import slides_of
+from .convolutions import CONVOLUTION_CHECKS, convolve, taps_of
 from .dtypes import dtype_of
 
 
@@ -109,13 +111,41 @@ def matmul_integer(
     )
 
 
-@operator("ConvInteger")
+@operator("com.microsoft.MatMulInteger16")
+def matmul_integer_16(a: Tensor, b: Tensor) -> Tensor:
+    """As four products of bytes. The sums wrap."""
+    if any(x.dtype.kind not in "iu" or x.dtype.itemsize != 2 for x in (a, b)):
+        raise TypeError(f"its inputs must be 16-bit integers, not {a.dtype} and {b.dtype}")
+    dtype = np.dtype(np.uint32) if a.dtype.kind == b.dtype.kind == "u" else INT32
+    (a_high, a_low), (b_high, b_low) = _bytes_of(a), _bytes_of(b)
+    middle = integer_matmul(a_high, b_low) + integer_matmul(a_low, b_high)
+    return ((integer_matmul(a_high, b_high) * 256 + middle) * 256 + integer_matmul(a_low, b_low)).to(dtype)
+
+
+def _bytes_of(x: Tensor) -> list[IntegerOperand]:
+    """The high one, which has any sign, and the low one."""
+    x.settle()
+    low = x.to(UINT8)
+    high = ((x.to(INT32) - low.to(INT32)) / 256).to(INT8 if x.dtype.kind == "i" else UINT8)
+    return [IntegerOperand(part, Tensor.constant(0, part.dtype)) for part in (high, low)]
+
+
+@operator("ConvInteger", checks=CONVOLUTION_CHECKS)
 def conv_integer(
     x: Tensor, w: Tensor, x_zero_point: Tensor | None = None, w_zero_point: Tensor | None = None, *,
     auto_pad: str = "NOTSET", dilations: Sequence[int] = (), group: int = 1, kernel_shape: Sequence[int] = (),
     pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
-    window = window_of(slides_of(x.shape, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad))
-    inputs = IntegerOperand(x, laid_along(zero_point_or_default(x_zero_point, x.dtype), x.shape, 1))
-    weights = IntegerOperand(w, laid_along(zero_point_or_default(w_zero_point, w.dtype), w.shape, 0))
-    return integer_convolution(inputs, weights, window, group)
+    slides = slides_of(x.shape, taps_of(x, w, kernel_shape), strides, dilations, pads, auto_pad)
+    if x_zero_point is not None and x_zero_point.size != 1:
+        raise ValueError(f"x_zero_point has shape {x_zero_point.shape}, but must be one number")
+    one = Tensor.constant(1, FLOAT32)
+    inputs, weights = dequantize(x, one, x_zero_point), dequantize(w, one, w_zero_point, axis=0)
+    return convolve(inputs, weights, None, slides, group, _sums_of_codes)
+
+
+def _sums_of_codes(x: Tensor, w: Tensor, _bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    assert isinstance(x, Dequantized)
+    assert isinstance(w, Dequantized)
+    operands = IntegerOperand(x.codes, x.zero_point), IntegerOperand(w.codes, w.zero_point)
+    return integer_convolution(*operands, window, groups)

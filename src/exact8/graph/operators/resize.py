@@ -15,7 +15,7 @@ from exact8.plan.memory import check_shape, check_size
 from exact8.sizes import derived, is_open, typical
 
 from ..model import quoted
-from ..registry import Sizes, operator
+from ..registry import Sizes, one_of, operator
 from ..tracing.movement import gather
 from ..tracing.quantized import Dequantized, Scaled
 from ..tracing.reductions import reduce
@@ -28,6 +28,15 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_CHOICES = {
+    "mode": ("nearest", "linear", "cubic"),
+    "nearest_mode": tuple(_ROUNDINGS),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "coordinate_transformation_mode": (
+        "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+        "tf_half_pixel_for_nn", "tf_crop_and_resize",
+    ),
+}  # fmt: skip
 _MAX_FUSED_TAPS = 4
 _TABLES = 16
 """A bound on the arrays of an axis's positions or weights that exist at once."""
@@ -127,15 +136,13 @@ def _shrinking_first(only_copies: bool, a: _Axis, b: _Axis) -> int:
     return b.number - a.number if difference == 0 else -1 if difference < 0 else 1
 
 
-@operator("Resize")
+@operator("Resize", checks=[one_of(name, values) for name, values in _CHOICES.items()])
 def resize(
     x: Tensor, roi: Array | None = None, scales: Array | None = None, sizes: Sizes | None = None, *,
     antialias: int = 0, axes: Sequence[int] | None = None, coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:  # fmt: skip
-    if mode not in ("nearest", "linear", "cubic") or nearest_mode not in _ROUNDINGS:
-        raise ValueError(f"mode is {quoted(mode)} and nearest_mode is {quoted(nearest_mode)}")
     along = list(range(x.rank)) if axes is None else distinct_axes(np.array(axes), x.rank)
     is_cropped, dtype = coordinate_transformation_mode == "tf_crop_and_resize", x.dtype
     regions = _regions(roi if is_cropped else None, len(along))
@@ -148,12 +155,13 @@ def resize(
         return Tensor.constant(0, dtype).broadcast_to(shape)
     if not x.size:
         raise ValueError(f"cannot resize an empty tensor of shape {x.shape} to {shape}")
+    if not is_cropped and shape == x.shape:  # Whatever the scales, as in ONNX Runtime and PyTorch's linear modes.
+        return x
 
     method = _Method(coordinate_transformation_mode, mode, nearest_mode, cubic_coeff_a, exclude_outside)
     changed = [
         axis for axis in resized if is_cropped or axis.length != axis.new_length or axis.scale[0] != axis.scale[1]
     ]
-    _Axis(0, 1, 1, (1, 1), (0, 1)).positions(method.transform)  # Checks its name.
     outside = []
     for axis in sorted(changed, key=functools.cmp_to_key(functools.partial(_shrinking_first, mode == "nearest"))):
         if is_cropped:
@@ -202,8 +210,6 @@ def _targets(
     fractions: list[tuple[float, float]] = list(zip(wanted, lengths, strict=True))
     if policy == "stretch":
         return wanted, fractions
-    if policy not in ("not_larger", "not_smaller"):
-        raise ValueError(f"keep_aspect_ratio_policy is {quoted(policy)}")
     lengths, fractions = list(map(int, lengths)), [(int(up), int(down)) for up, down in fractions]
     up, down = (min if policy == "not_larger" else max)(fractions, key=lambda pair: pair[0] / max(pair[1], 1))
     return [math.floor(length * up / max(down, 1) + 0.5) for length in lengths], [(up, down)] * len(lengths)

@@ -17,6 +17,8 @@ from ..registry import Quantizations, Sizes, SizesOrReals, operator
 from ..tracing import movement, size_arithmetic
 from ..tracing.tensor import INT64, Tensor, broadcast_shapes, normalize_axis
 
+_INT_MAXES = (2**31 - 1, 2**63 - 1)
+
 
 def integers(name: str, values: Array) -> list[int]:
     """A short list, such as a shape or some axes. From `Sizes`, they may be open."""
@@ -117,6 +119,8 @@ def slice_(x: Tensor, starts: Sizes, ends: Sizes, axes: Array | None = None, ste
     for axis, start, end, step in zip(along, integers("starts", starts), integers("ends", ends), strides, strict=True):
         if step == 0:
             raise ValueError("a step is 0")
+        if step < 0 and end in _INT_MAXES:  # ONNX takes nothing, which no exporter means.
+            end = -end - 1
         # Python would take nothing from before the first element. ONNX clamps the start to it.
         index[axis] = slice(0 if step < 0 and start < -x.shape[axis] else start, end, step)
     return x[index]

@@ -322,6 +322,21 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return _Rounded(x / scale, zero_point, stages.ResultFormat(dtype, replace(codes, scale=np.ones(()))))
 
 
+def quantize_after_zero_point(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """`saturate(round_half_even(x / scale + zero_point))`, which differs from `quantize` at ties.
+
+    Only the zero point's lowest bit can move a tie, so only that is added first, and no digits of `x` are lost.
+    """
+    scale, zero_point = scale.pinned(), zero_point.pinned()
+    known = zero_point.value
+    odd = apply("bitwise_and", zero_point, 1) if known is None else Tensor.constant(known & 1)
+    if odd.value is not None and not odd.value.any():
+        return quantize(x, scale, zero_point)
+    if _takes_a_bias(x) and scale.value is not None and odd.value is not None:
+        return quantize(add(x, odd.to(FLOAT32) * scale), scale, zero_point - odd)
+    return quantize(x / scale + odd.to(FLOAT32), Tensor.constant(1, FLOAT32), zero_point - odd)
+
+
 def _to_codes(steps: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
     if dtype.itemsize == 1:
         floor = Tensor.constant(-256, FLOAT32)
