@@ -185,7 +185,7 @@ def test_llvm_is_not_started_without_room(tmp_path):
         try:
             exact8.tf.QuantizedMatMul(np.uint8([[1]]), np.uint8([[1]]), 0, 1, 0, 1)
         except exact8.ModelError as error:
-            print(isinstance(error, MemoryError), "LLVM" in str(error))
+            print(isinstance(error, MemoryError), "preparing a kernel" in str(error))
     """
     assert run_python(source, EXACT8_CACHE=str(tmp_path)) == "True True"
 

@@ -16,7 +16,7 @@ from exact8.cli import app
 from exact8.graph.ports import type_name
 from exact8.graph.same_bits import nodes_that_may_vary
 from exact8.quantizer.data.arrays import stored_arrays
-from exact8.tf.graphdef import read_graphdef
+from exact8.tf.graphdef import read_graphdef, typed_outputs
 from exact8.tf.graphdef.results import output_count
 
 GRAPHS = Path(__file__).with_name("graphs")
@@ -49,8 +49,8 @@ def test_the_type_of_every_tensor_is_known_before_a_run(name):
     data = (GRAPHS / f"{name}.pb").read_bytes()
     tensors = [f"{node.name}:{at}" for node in GraphDef.FromString(data).node for at in range(output_count(node))]
     session = exact8.InferenceSession(data, outputs=tensors)
-    types = [type_name(result.dtype) for result in session.run(None, recording(name)[0])]
-    assert [port.type for port in session.get_outputs()] == types
+    types = [result.dtype for result in session.run(None, recording(name)[0])]
+    assert [port.dtype for port in typed_outputs(data, False, tensors)] == types
 
 
 def test_an_output_type_that_is_left_at_its_default():
@@ -58,8 +58,8 @@ def test_an_output_type_that_is_left_at_its_default():
     nodes = [node for node in graph.node if node.op in ("QuantizedConv2D", "QuantizedMatMul")]
     for node in nodes:
         del node.attr["out_type" if "out_type" in node.attr else "Toutput"]
-    session = exact8.InferenceSession(graph.SerializeToString(), outputs=[node.name for node in nodes])
-    assert {port.type for port in session.get_outputs()} == {"tensor(int32)"}
+    ports = typed_outputs(graph.SerializeToString(), False, [node.name for node in nodes])
+    assert {port.dtype for port in ports} == {np.dtype(np.int32)}
 
 
 def test_info_gives_the_types_of_outputs():

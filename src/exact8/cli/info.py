@@ -11,6 +11,8 @@ from typing import Annotated
 import typer
 
 from exact8 import __version__
+from exact8.frontend.source import open_source
+from exact8.graph.ports import NodeArg, described
 from exact8.isa import available_isas, current_choice
 from exact8.jit import cache
 from exact8.runtime import resolve_threads
@@ -42,12 +44,12 @@ def info(
     }
     ports = {}
     if model is not None:
-        session = load.session(model_path(model))
+        session = load.session(path := model_path(model))
         fields["model"] = model
-        ports = {"inputs": session.get_inputs(), "outputs": session.get_outputs()}
+        ports = {"inputs": session.get_inputs(), "outputs": _with_types(session.get_outputs(), path)}
     if as_json:
-        described = {role: list(map(asdict, each)) for role, each in ports.items()}
-        print_json(fields | {"passed_over": choice.passed_over} | described)
+        by_role = {role: list(map(asdict, each)) for role, each in ports.items()}
+        print_json(fields | {"passed_over": choice.passed_over} | by_role)
         return
     passed_over = {f"not {name}": why for name, why in choice.passed_over.items()}
     lines = list((fields | {"isas": ", ".join(available_isas())}).items())
@@ -60,6 +62,15 @@ def info(
             for port in each
         ]
         print_table(["", "Name", "Type", "Shape"], rows)
+
+
+def _with_types(outputs: list[NodeArg], path: Path) -> list[NodeArg]:
+    """A GraphDef declares no outputs, so a session has only their names."""
+    if not (source := open_source(path, memory_map=True)).is_graphdef:
+        return outputs
+    from exact8.tf.graphdef import typed_outputs  # An ONNX model need not wait for this.
+
+    return described(typed_outputs(bytes(source.data), source.is_text_graphdef, [port.name for port in outputs]))
 
 
 def _size(size: int | str | None) -> str:

@@ -7,7 +7,6 @@ import ctypes
 import errno
 import functools
 import hashlib
-import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from llvmlite import binding as llvm
 from . import cache
 from .kernel import Kernel, Target
 from .objects import undefined_symbols
+from .room import reserved
 from .shielding import shielded
 
 Arguments = ParamSpec("Arguments")
@@ -29,7 +29,8 @@ Result = TypeVar("Result")
 _GENERATORS = ("jit", "isa", "runtime", "kernels")
 """All that emits code is defined in these packages, or a change to it would leave stale kernels in the cache."""
 _WINDOWS_STACK_PROBE = "__chkstk"  # Called by functions with a large frame, and found in the process.
-_ROOM_TO_COMPILE, _ROOM_TO_LOAD = 32 << 20, 2 << 20
+# Generous: where address space is short, glibc gives a new thread a page for each allocation.
+_ROOM_TO_COMPILE, _ROOM_TO_LOAD = 64 << 20, 16 << 20
 
 _addresses: dict[Kernel, int] = {}
 _lock = threading.RLock()
@@ -112,7 +113,7 @@ def _cached_object(kernel: Kernel) -> bytes:
 
 
 def _object(kernel: Kernel) -> bytes:
-    _check_room(_ROOM_TO_COMPILE)
+    reserved(_ROOM_TO_COMPILE).close()
     code = bytes(_machine(kernel.target).emit_object(_module(kernel)))
     if missing := [name for name in undefined_symbols(code) if name != _WINDOWS_STACK_PROBE]:
         raise RuntimeError(f"{kernel} needs symbols that nothing defines: {missing}")
@@ -134,20 +135,12 @@ def _module(kernel: Kernel) -> Any:
 
 
 def _load(symbol: str, code: bytes) -> int:
-    _check_room(_ROOM_TO_LOAD)
+    reserved(_ROOM_TO_LOAD).close()
     _check_executable_memory()
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return int(engine.get_function_address(symbol))
-
-
-def _check_room(size: int) -> None:
-    """LLVM ends the process when an allocation fails."""
-    try:
-        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
-    except OSError:
-        raise MemoryError(f"LLVM needs {size >> 20} MiB to prepare a kernel") from None
 
 
 def _check_executable_memory() -> None:

@@ -14,7 +14,12 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TypeVar
 
+from .room import reserved
+
 Result = TypeVar("Result")
+
+_ROOM_BESIDE_STACK = 2 << 20
+"""A thread whose stack took the last of the memory could neither report back nor exit."""
 
 
 def shielded(work: Callable[[], Result]) -> Result:
@@ -35,7 +40,8 @@ def shielded(work: Callable[[], Result]) -> Result:
 
     try:
         # A `threading.Thread` starts and ends in Python code, which is itself not safe to interrupt.
-        _thread.start_new_thread(contextvars.copy_context().run, (run,))
+        with reserved(_ROOM_BESIDE_STACK):
+            _thread.start_new_thread(contextvars.copy_context().run, (run,))
     except RuntimeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # It has a handler's frame.
             raise

@@ -61,7 +61,7 @@ def read_graphdef(
     results = _named_edges(protos, outputs, "output") or _unread_edges(protos)
     needed = _needed(protos, results, set(fed))
     _check_frozen(needed)
-    graph = Graph([], {}, [], [output_port(protos[edge.node], edge.position, str(edge)) for edge in results])
+    graph = Graph([], {}, [], [Port(str(edge), None, None) for edge in results])
     graph.nodes = [_node(proto, fed) for proto in needed if _is_computed(proto, protos)]
     check_support(graph)
 
@@ -71,6 +71,12 @@ def read_graphdef(
     _check_defined(graph)
     graph.nodes = sorted_nodes(graph.nodes)
     return graph, overridable
+
+
+def typed_outputs(data: bytes, is_text: bool, names: Sequence[str]) -> list[Port]:
+    """The outputs of a graph that `read_graphdef` has accepted, with the types that their nodes give them."""
+    protos = _by_name(parse(data, is_text).node)
+    return [output_port(protos[edge.node], edge.position, str(edge)) for edge in map(_Edge.parse, names)]
 
 
 def _label(proto: Message) -> str:
