@@ -16,7 +16,11 @@ from exact8.numerics import BFLOAT16
 FUNCTIONS = (
     "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Expm1 Log1p Exp Log Sin Cos Tanh Erf Sigmoid Softplus Gelu Shrink"
 )
-HASHES = {"float16": "H16", "float32": "H32", "float64": "H64"}
+HASHES = {
+    "float16": "4cff1903f566f1f0da75387f8eed429c",
+    "float32": "d4dc8bcc746dcba4f51fcd08bea7cf78",
+    "float64": "72e12a84272e9d84eb36bed853474e67",
+}
 
 
 @pytest.mark.parametrize("dtype", HASHES)

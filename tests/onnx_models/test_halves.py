@@ -43,15 +43,11 @@ def product_model(half, *, raw=True):
 @each_half
 def test_attention_rounds_once_and_stays_fused(isa, half):
     nodes = """q = MatMul(x, w) keys = Transpose<perm = [0, 2, 1]>(x) raw = MatMul(q, keys) scores = Add(raw, mask)
-        wide = Cast<to = 1>(scores) weights = Softmax(wide) y = MatMul(weights, x) z = Tanh(y)"""
+        weights = Softmax(scores) y = MatMul(weights, x) z = Tanh(y)"""
     tensors = {"x": normal(half, 2, 5, 8), "w": normal(half, 8, 8), "mask": np.array([0, 0, -65504, -np.inf, 0], half)}
     twin = Model(nodes, outputs="y z", **{name: value.astype("f4") for name, value in tensors.items()})
-    nodes = nodes.replace(
-        "y = MatMul(weights, x)", f"v = Cast<to = 1>(x) u = MatMul(weights, v) y = Cast<to = {number(half)}>(u)"
-    )
     model = Model(nodes, outputs="y z", **tensors)
-    y = twin.ours()[0].astype(half)
-    assert_bits(model.ours(), y, Model("y = Tanh(x)", x=y.astype("f4")).ours()[0].astype(half))
+    assert_bits(model.ours(), *(result.astype(half) for result in twin.ours()))
     assert "attention float" in model.steps()
 
 
@@ -181,3 +177,18 @@ def test_a_saved_bfloat16_array_reads_back(tmp_path):
     np.save(tmp_path / "x.npy", x := normal(BFLOAT16, 2, 3))
     stored = StoredArray(tmp_path / "x.npy")
     assert_bits([stored.whole(), *stored.rows([[1]])], x, x[1:])
+
+
+@each_half
+def test_gathering_from_an_input(half):
+    x = normal(half, 2, 3, 4)
+    model = Model("y = Gather<axis = 1>(x, one) z = Gather<axis = 2>(x, some)", outputs="y z", x=x, one=1, some=[3, 0])
+    assert_bits(model.ours(), x[:, 1], x[:, :, [3, 0]])
+
+
+def test_a_cast_that_rounds_leaves_attention_fused():
+    nodes = """keys = Transpose<perm = [0, 2, 1]>(x) scores = MatMul(x, keys) wide = Cast<to = 1>(scores)
+        weights = Softmax(wide) narrow = Cast<to = 10>(weights) y = MatMul(narrow, x)"""
+    model = Model(nodes, x=normal("f2", 2, 5, 8))
+    np.testing.assert_allclose(model.ours(), model.theirs(), atol=0.01)
+    assert "attention float" in model.steps()
