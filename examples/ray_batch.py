@@ -1,5 +1,7 @@
 """Batch inference on Ray Data: classify the demo's digits in two worker processes on this machine.
 
+This example is untested: it has never been run. dask_batch.py is the same job, and is tested.
+
 pip install ".[ray]"
 python examples/ray_batch.py
 """
