@@ -214,8 +214,17 @@ def test_thread_count(library, engines, monkeypatch):
     assert chosen.get_session_options().graph_optimization_level == exact8.GraphOptimizationLevel.ORT_ENABLE_BASIC
 
 
+@pytest.mark.parametrize("library", [exact8, onnxruntime])
+def test_a_negative_thread_count_is_the_default(library, engines, monkeypatch):
+    monkeypatch.setenv("EXACT8_THREADS", "3")
+    options = library.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = -1
+    InferenceSession(DATA, options)
+    assert [threads for threads, _ in engines] == [3]
+
+
 def test_options_have_onnx_runtimes_defaults():
-    for name in ("GraphOptimizationLevel", "ExecutionMode"):
+    for name in ("GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"):
         for member in getattr(exact8, name):
             assert member == int(getattr(getattr(onnxruntime, name), member.name))
     assert InferenceSession(DATA, onnxruntime.SessionOptions()).get_session_options() == exact8.SessionOptions()
