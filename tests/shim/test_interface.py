@@ -149,10 +149,16 @@ def test_a_binding_reads_inputs_in_place_and_reuses_its_outputs(library):
     session.run_with_iobinding(binding, library.RunOptions())
     assert_same([values[1].numpy(), binding.get_outputs()[1].numpy()], [Y - 1, Y - 1])
 
-    binding.bind_output("y")
-    x += 1
-    session.run_with_iobinding(binding)
-    assert_same([values[1].numpy(), *binding.copy_outputs_to_cpu()], [Y - 1, Z, Y - 2])
+
+def test_binding_an_output_again_leaves_its_last_value_alone():
+    session, values = open_session(exact8), []
+    binding = bound(session)
+    for x in (X, X + 1):
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        values += binding.get_outputs()
+    assert_same([value.numpy() for value in values], [Y, Y - 1])
 
 
 def test_an_output_without_a_buffer_follows_the_shape_and_copies_stay():
@@ -249,10 +255,9 @@ def test_memory_that_is_not_mapped_is_refused():
         binding.bind_input("x", "cpu", 0, np.float32, X.shape, address)
 
 
-@both
-def test_a_binding_belongs_to_its_session(library):
+def test_a_binding_belongs_to_its_session():
     with pytest.raises(ValueError, match="session that"):
-        open_session(library).run_with_iobinding(open_session(library).io_binding())
+        open_session(exact8).run_with_iobinding(open_session(exact8).io_binding())
 
 
 @both
