@@ -14,6 +14,7 @@ from exact8 import InferenceSession, ModelError
 HEADS, DEPTH = 3, 4
 WIDTH = HEADS * DEPTH
 MASKS = ['""', "ends", "offsets", "flags", "pairs"]
+DECODER_HASH = "c4bfcb0e2bfb1f2ff25baa30d5188c79"
 
 
 def tensors(batch=2, length=3, past=4, keys=None):
@@ -202,4 +203,4 @@ def test_the_bits_are_the_same_on_every_back_end(isa):
         y = ms.SkipSimplifiedLayerNormalization(m, x, gamma)"""
     t = rotary_tensors()
     results = Model(nodes, "x past pk pv flags ids", "y p", **t, gamma=t["b"][:WIDTH]).ours()
-    assert hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()[:32] == "HASH"
+    assert hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()[:32] == DECODER_HASH
