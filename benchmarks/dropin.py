@@ -4,7 +4,7 @@
 
 Each round has fresh sessions in a fresh process, and an earlier process has filled the kernel cache. Every request has
 a new length. The first request is timed apart, since it plans what could not be planned at load. dB is the median
-request's agreement with ONNX Runtime's exact mode.
+request's agreement with ONNX Runtime's exact mode. KOKORO_VOICE names a voice's file, if it is not to be downloaded.
 """
 
 from __future__ import annotations
@@ -35,12 +35,26 @@ class Service(NamedTuple):
     play: Callable[[list[Any], list[str]], players.Results]
     turn: int = 1
     """The requests that an engine serves before the other has its turn."""
+    compared: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+
+def spectrogram(audio: np.ndarray) -> np.ndarray:
+    """Kokoro feeds the phases of rounding errors to its vocoder, so no two engines give the same waveform."""
+    frames = np.lib.stride_tricks.sliding_window_view(audio.ravel(), 1024)[::256]
+    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
+
+
+def mean_spectrum(audio: np.ndarray) -> np.ndarray:
+    """In int8, a last bit changes a code, and in the end a phoneme's duration."""
+    return spectrogram(audio).mean(0)
 
 
 SERVICES = {
     "Piper": Service(partial(files.published, *files.PIPER), players.piper),
-    "Kokoro": Service(partial(files.published, files.KOKORO, "onnx/model.onnx"), players.kokoro),
-    "Kokoro, int8": Service(partial(files.published, files.KOKORO, "onnx/model_quantized.onnx"), players.kokoro),
+    "Kokoro": Service(partial(files.published, files.KOKORO, "onnx/model.onnx"), players.kokoro, 1, spectrogram),
+    "Kokoro, int8": Service(
+        partial(files.published, files.KOKORO, "onnx/model_quantized.onnx"), players.kokoro, 1, mean_spectrum
+    ),
     "Silero's detector": Service(partial(files.in_wheel, "silero_vad", "data/silero_vad.onnx"), players.silero),
     "faster-whisper's detector": Service(
         partial(files.in_wheel, "faster_whisper", "assets/silero_vad_v6.onnx"), players.whole_recordings, 4
@@ -62,7 +76,7 @@ def started(title: str, open_session: Callable[[Path], Any], sentences: list[str
 def agreement(title: str, sentences: list[str], threads: int) -> float:
     ours = started(title, partial(exact8.InferenceSession, threads=threads), sentences)
     theirs = started(title, partial(onnxruntime_session, threads=2, exact=True), sentences)
-    pairs = zip(ours, theirs, strict=True)
+    pairs = (map(SERVICES[title].compared, pair) for pair in zip(ours, theirs, strict=True))
     return statistics.median(decibels(a, b) if a.shape == b.shape else -np.inf for a, b in pairs)
 
 

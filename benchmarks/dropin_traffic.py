@@ -7,13 +7,14 @@ its inputs are ready.
 from __future__ import annotations
 
 import json
+import os
 import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from dropin_models import PIPER, T5, WHISPER
+from dropin_models import KOKORO, PIPER, T5, WHISPER
 from huggingface_hub import hf_hub_download
 from traffic import Feed, singles
 
@@ -37,10 +38,11 @@ def piper(sessions: list[Any], sentences: list[str]) -> Results:
 
 
 def kokoro(sessions: list[Any], sentences: list[str]) -> Results:
-    """Letters stand for phonemes, and the voice is random."""
-    voice = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    """Letters stand for phonemes. A voice has a style for each length."""
+    voice = os.environ.get("KOKORO_VOICE") or hf_hub_download(KOKORO, "voices/af_heart.bin")
+    styles = np.fromfile(voice, np.float32).reshape(-1, 1, 256)
     spoken = [[_KOKORO_IDS[c] for c in text[: 12 + 7 * n] if c in _KOKORO_IDS] for n, text in enumerate(sentences[:5])]
-    feeds = [{"input_ids": np.int64([[0, *x, 0]]), "style": voice, "speed": np.float32([1])} for x in spoken]
+    feeds = [{"input_ids": np.int64([[0, *x, 0]]), "style": styles[len(x)], "speed": np.float32([1])} for x in spoken]
     return _each(*sessions, feeds)
 
 

@@ -40,6 +40,12 @@ def conv(filter_shape=(1, 1, 2, 2), **changes):
     return const("w", "FLOAT", filter_shape) + node("y", "Conv2D", "x", "w", **attributes)
 
 
+def pool_of_5(op):
+    return node(
+        "y", op, "x", ksize="list { i: [1, 5, 5, 1] }", strides="list { i: [1, 2, 2, 1] }", padding='s: "VALID"'
+    )
+
+
 def quantize(shape, high):
     ends = const("low", "FLOAT", shape) + const("high", "FLOAT", shape, f"float_val: {high}")
     return ends + node("y", "QuantizeV2", "x", "low", "high", T="type: DT_QUINT8")
@@ -72,6 +78,8 @@ def quantize(shape, high):
         (ints("i", 0, 3, 3, 0) + node("y", "Slice", *"xii"), "'y'.*do not fit"),
         (ints("i", 0, 1) + node("y", "Transpose", *"xi"), "'y'.*perm"),
         (const("i", "INT32", [4, 2], "int_val: -1") + node("y", "Pad", *"xi"), "'y'.*negative"),
+        (pool_of_5("MaxPool"), "'y'.*does not fit"),
+        (pool_of_5("AvgPool"), "'y'.*does not fit"),
         (conv(strides="list { i: [2, 1, 1, 1] }"), "'y'.*strides"),
         (conv(padding='s: "FULL"'), "'y'.*'FULL'"),
         (conv(padding='s: "EXPLICIT"'), "'y'.*explicit_paddings"),

@@ -42,6 +42,11 @@ def load(model: ModelLike, destination: Path) -> ParsedModel:
     for node in (node for graph in nested_graphs(loaded.graph) for node in graph.nodes):
         if any(mark in node.op for mark in _QUANTIZED_MARKS):
             raise ModelError(f"{source.label} is already quantized, as {node} shows: start from the float model")
+        if node.op.startswith("exact8."):  # The reader's own form of a sequence, which no file can hold.
+            raise ModelError(
+                f"{source.label} has a sequence whose length depends on a run, at node {quoted(node.name)}, and"
+                " cannot be quantized: export it with Split or Slice there"
+            )
     opsets = opsets_of(loaded.graph)
     if len(dict(opsets)) < len(opsets):
         raise ModelError(f"{source.label} has functions of another opset than its own, which cannot share one graph")

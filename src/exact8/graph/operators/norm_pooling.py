@@ -11,7 +11,7 @@ from ..tracing.reductions import reduce
 from ..tracing.tensor import Tensor, apply
 from ..tracing.windows import pool, slides_of
 from .elementwise import power
-from .pooling import _with_overhang
+from .pooling import with_overhang
 
 
 def _norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
@@ -33,7 +33,7 @@ def lp_pool(
     dilations: Sequence[int] = (), p: int = 2, pads: Sequence[int] = (), strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
     slides = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    slides = _with_overhang(slides, x.shape[2:], ceil_mode)
+    slides = with_overhang(slides, x.shape[2:], ceil_mode)
     return _norm(x, p, lambda powers: pool(powers, slides, Reduction.SUM))
 
 

@@ -44,7 +44,7 @@ def average(
     return take(x.plain(), Reduction.SUM) / divisor.to(FLOAT32)
 
 
-def _with_overhang(slides: Sequence[Slide], sizes: Shape, ceil_mode: int) -> list[Slide]:
+def with_overhang(slides: Sequence[Slide], sizes: Shape, ceil_mode: int) -> list[Slide]:
     """Pad further for one more window, if that starts before the padding at the end.
 
     ONNX Runtime's division rounds towards 0, so a window that is larger than its input is always in `ceil_mode`.
@@ -68,7 +68,7 @@ def max_pool(
     dilations: Sequence[int] = (), pads: Sequence[int] = (), storage_order: int = 0, strides: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
     declared = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    slides = _with_overhang(declared, x.shape[2:], ceil_mode)
+    slides = with_overhang(declared, x.shape[2:], ceil_mode)
     return largest(x, lambda values, reduction: pool(values, slides, reduction))
 
 
@@ -91,7 +91,7 @@ def max_pool_with_indices(
 ) -> tuple[Array, Array]:  # fmt: skip
     """Of equal elements the first is taken. A window that holds only padding has the index -1."""
     slides, sizes = slides_of(x.shape, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
-    slides = _with_overhang(slides, sizes, ceil_mode)
+    slides = with_overhang(slides, sizes, ceil_mode)
     shape = (*x.shape[:2], *(max(slide.out_size(size), 0) for slide, size in zip(slides, sizes, strict=True)))
     check_size(INT64, (2, *shape))
     check_size(INT64, x.shape)
@@ -130,7 +130,7 @@ def mean_of_windows(
     x: Tensor, declared: Sequence[Slide], ceil_mode: int, counts_pads: int, *, counts_overhang: bool
 ) -> Tensor:
     sizes = x.shape[2:]
-    slides = _with_overhang(declared, sizes, ceil_mode)
+    slides = with_overhang(declared, sizes, ceil_mode)
     divisor = taken = taps_within(slides, sizes, [(0, 0)] * len(sizes))
     if counts_pads:
         divisor = taps_within(slides, sizes, [slide.padding for slide in (slides if counts_overhang else declared)])

@@ -13,7 +13,7 @@ from exact8.plan.memory import check_size
 
 from ..registry import operator
 from ..tracing import fourier
-from ..tracing.tensor import INT64, Tensor, normalize_axis
+from ..tracing.tensor import INT64, Tensor, apply, normalize_axis
 from .padding import surrounded
 from .shape import scalar
 
@@ -113,4 +113,14 @@ def stft(
     frames = frames * window.reshape((length, 1)) if window else frames
     rows = Tensor.of(frames.dense()).reshape((batch * count, length, width))
     spectra = fourier.transform(rows, fourier.FORWARD, bins, longest_product=_LONGEST_FRAME_PRODUCT)
-    return spectra.reshape((batch, count, bins, 2))
+    return (spectra if width == 2 else _off_the_branch_cut(spectra)).reshape((batch, count, bins, 2))
+
+
+def _off_the_branch_cut(spectra: Tensor) -> Tensor:
+    """Gives bin 0 an imaginary part far below its rounding error, which is positive if the real part is negative.
+
+    PyTorch exports `atan2` in a form that gives -pi for a negative real number, where PyTorch itself gives pi.
+    Vocoders such as Kokoro sound right only because ONNX Runtime's rounding errors fall on that side.
+    """
+    is_zero = np.outer(np.arange(spectra.shape[1]) == 0, (False, True))
+    return apply("where", Tensor.constant(is_zero), spectra.along(2, slice(1)) * -(2.0**-64), spectra, mixed=True)

@@ -34,7 +34,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         left, right = IntegerOperand(a.codes, a.zero_point), IntegerOperand(b.codes, b.zero_point)
         sums = functools.partial(integer_matmul, left, right)
         return products.scale_sums(sums, left.sum_bound(right, a.shape[-1]), (a.scale, b.scale), bias)
-    if a.dtype.kind in "iu" and a.dtype.itemsize >= INT32.itemsize:  # Too rare to have a kernel of its own.
+    if a.dtype != FLOAT32 and a.dtype.itemsize >= INT32.itemsize:  # Too rare to have a kernel of its own.
         terms = a.reshape((*a.shape, 1)) * b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
         total = reduce(terms, [terms.rank - 2], Reduction.SUM).to(a.dtype).reshape(shape)
         return total if bias is None else total + bias

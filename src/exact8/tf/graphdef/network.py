@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from exact8.graph.model import quoted
 from exact8.graph.operators import elementwise, linear, normalization, pooling
@@ -10,6 +10,7 @@ from exact8.graph.registry import operator
 from exact8.graph.tracing import reductions
 from exact8.graph.tracing.matmul import matmul
 from exact8.graph.tracing.tensor import Tensor, normalize_axis
+from exact8.graph.tracing.windows import slides_of
 from exact8.kernels.view import inverse
 
 _TO_CHANNELS_FIRST = {"NHWC": (0, 3, 1, 2), "NCHW": (0, 1, 2, 3)}
@@ -76,6 +77,16 @@ def depthwise_conv_2d(
     )  # fmt: skip
 
 
+def _pooled(
+    pool: Callable[..., Tensor], x: Tensor, taps: Sequence[int], steps: Sequence[int], pads: Sequence[int], padding: str
+) -> Tensor:
+    """ONNX's pools give a result for a window that is larger than its input, which TensorFlow's do not."""
+    slides = slides_of(x.shape, taps, steps, (), pads, _AUTO_PAD[padding])
+    if not all(slide.fits(size) for slide, size in zip(slides, x.shape[2:], strict=True)):
+        raise ValueError(f"its window does not fit in an input of shape {x.shape}")
+    return pool(x, kernel_shape=taps, auto_pad=_AUTO_PAD[padding], pads=pads, strides=steps)
+
+
 @operator("tf.MaxPool")
 def max_pool(
     x: Tensor, *, ksize: Sequence[int], strides: Sequence[int], padding: str, explicit_paddings: Sequence[int] = (),
@@ -84,8 +95,7 @@ def max_pool(
     layout = _Layout(data_format)
     pads, taps = layout.pads(padding, explicit_paddings), layout.spatial("ksize", ksize)
     steps = layout.spatial("strides", strides)
-    y = pooling.max_pool(layout.enter(x), kernel_shape=taps, auto_pad=_AUTO_PAD[padding], pads=pads, strides=steps)
-    return layout.leave(y)
+    return layout.leave(_pooled(pooling.max_pool, layout.enter(x), taps, steps, pads, padding))
 
 
 @operator("tf.AvgPool")
@@ -94,8 +104,7 @@ def average_pool(
 ) -> Tensor:
     layout = _Layout(data_format)
     pads, taps, steps = layout.pads(padding, ()), layout.spatial("ksize", ksize), layout.spatial("strides", strides)
-    y = pooling.average_pool(layout.enter(x), kernel_shape=taps, auto_pad=_AUTO_PAD[padding], pads=pads, strides=steps)
-    return layout.leave(y)
+    return layout.leave(_pooled(pooling.average_pool, layout.enter(x), taps, steps, pads, padding))
 
 
 @operator("tf.FusedBatchNorm", "tf.FusedBatchNormV2", "tf.FusedBatchNormV3")
