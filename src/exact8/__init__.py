@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from .shim.interface.binding import IOBinding
     from .shim.interface.settings import set_default_logger_severity
     from .shim.interface.values import OrtValue
+    from .graph.seeds import set_seed
 
 __version__ = "0.1.0"
 
@@ -71,6 +72,7 @@ __all__ = [
     "Multiply",
     "NodeArg",
     "OrtValue",
+    "set_seed",
     "Quantization",
     "QuantizationResult",
     "Quantize",
@@ -112,6 +114,7 @@ _IMPORTED_ON_USE = {
     "get_available_providers": ".frontend.options",
     "get_device": ".frontend.options",
     "IOBinding": ".shim.interface.binding",
+    "set_seed": ".graph.seeds",
     "OrtValue": ".shim.interface.values",
     "set_default_logger_severity": ".shim.interface.settings",
     "patch_onnxruntime": ".shim.imports.patch",

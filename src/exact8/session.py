@@ -19,6 +19,7 @@ from exact8.frontend.options import (
 )
 from exact8.frontend.parsed import ModelMetadata, ParsedModel
 from exact8.frontend.source import ModelLike, Source, open_source
+from exact8.graph.allocation import reports_failed_allocations
 from exact8.graph.model import ModelError
 from exact8.graph.ports import NodeArg, described
 from exact8.graph.running.explain import StepReport
@@ -104,9 +105,7 @@ class InferenceSession(OnnxRuntimeMethods):
     def _compute_outputs(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None
     ) -> list[Array]:
-        if run_options is not None and run_options.terminate:
-            raise RuntimeError("the run was not started, because run_options.terminate is set")
-        return self._loaded.run(output_names, input_feed)
+        return self._loaded.run(output_names, input_feed, run_options)
 
     def explain(self, input_feed: Mapping[str, Any]) -> list[StepReport]:
         """Runs the model and reports each step: the nodes that it fused, its kernel, its kind and its time."""
@@ -143,6 +142,7 @@ def _from_unversioned(old: dict[str, Any]) -> dict[str, Any]:
     }  # fmt: skip
 
 
+@reports_failed_allocations
 def _load(
     source: Source, ends: tuple[Sequence[str], Sequence[str]], options: SessionOptions, threads: int
 ) -> LoadedModel:

@@ -19,6 +19,7 @@ from support import run_python
 
 from exact8 import jit
 from exact8.jit import I64, Pointer, Value, compiler
+from exact8.kernels.base import task_size
 from exact8.runtime import Program, Ref, RunStoppedError, Step, argument, read, stoppable
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -253,3 +254,8 @@ def test_kernels_compile_when_no_thread_can_start():
         assert stored_by(kernel) == kernel.number
     finally:
         threading.stack_size(previous)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_step_of_minutes_has_no_task_of_a_second(threads):
+    assert task_size(10**6, 10**6, 1, threads) * 10**6 < 10**9

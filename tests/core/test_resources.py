@@ -223,3 +223,10 @@ def test_a_feed_of_the_wrong_type(value):
         with pytest.raises(ModelError, match="input") as caught:
             session.run(None, wrong)
         assert isinstance(caught.value, TypeError)
+
+
+def test_a_failed_allocation_while_a_session_is_prepared(path, monkeypatch):
+    monkeypatch.setattr("exact8.graph.running.engine.simplify", fail_to_allocate)
+    with pytest.raises(MemoryError, match=r"m\.onnx.*out of memory") as caught:
+        InferenceSession(path)
+    assert isinstance(caught.value, ModelError)

@@ -70,6 +70,6 @@ def test_terminate(during_the_run, kind):
     session, options = powers(2), kind()
     during_the_run(lambda: setattr(options, "terminate", True))
     with pytest.raises(ModelError, match="terminate") as caught:
-        session._loaded.run(None, feed(_SIDE), options)
+        session.run(None, feed(_SIDE), options)
     assert isinstance(caught.value, RuntimeError)
     assert_usable(session)

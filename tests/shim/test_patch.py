@@ -1,6 +1,7 @@
 """`patch_onnxruntime` changes a whole process, so each test starts one."""
 
 import importlib.metadata
+import json
 import os
 import textwrap
 from pathlib import Path
@@ -171,3 +172,15 @@ def test_the_stand_in_has_each_name_that_both_engines_have_and_invents_none():
         if isinstance(each, type) and issubclass(each, Exception)
     }
     assert errors - contents[onnxruntime_pybind11_state.__name__].keys() == set()
+
+
+def test_bench_does_not_compare_exact8_with_itself():
+    source = """
+        import sys
+        from exact8.cli import main
+        sys.argv = "exact8 bench m.onnx --seconds 0 --json".split()
+        main()
+    """
+    report = json.loads(patched(source))
+    assert list(report["engines"]) == ["exact8"]
+    assert ["patch_onnxruntime" in reason for reason in report["skipped"].values()] == [True, True]

@@ -13,6 +13,7 @@ import numpy as np
 
 from exact8.frontend.options import CPU_PROVIDER
 from exact8.numerics import Array
+from exact8.session import InferenceSession
 
 _ONLY_FATAL = 4
 
@@ -38,6 +39,8 @@ def onnxruntime_call(path: Path, feeds: Mapping[str, Array], threads: int, *, ex
         onnxruntime = importlib.import_module("onnxruntime")
     except ImportError:
         raise PeerError("it is not installed") from None
+    if onnxruntime.InferenceSession is InferenceSession:
+        raise PeerError("exact8.patch_onnxruntime() has replaced it in this process")
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _ONLY_FATAL

@@ -86,7 +86,7 @@ class SessionOptions:
 @public
 @dataclass(slots=True, kw_only=True)
 class RunOptions:
-    """`terminate` refuses runs that have not started. The rest are accepted without effect."""
+    """`terminate`, set from any thread, stops the runs that have these options. The rest have no effect."""
 
     terminate: bool = False
     log_severity_level: int = -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from exact8.graph.seeds import set_seed
 import importlib
 from typing import Any, TypeAlias
 
@@ -32,6 +33,7 @@ _NATIVE_NAMES = (
     options.RunOptions,
     options.SessionOptions,
     options.get_available_providers,
+    set_seed,
     options.get_device,
     settings.get_all_providers,
     settings.set_default_logger_severity,

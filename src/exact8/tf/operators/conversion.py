@@ -14,7 +14,8 @@ from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits
 
 from ..dtypes import QUANTIZED
-from .guards import ensure, expect, expect_type, fits_float32
+from exact8.graph.tracing.checks import ensure
+from .guards import expect, expect_type, fits_float32
 from .numbers import absolute, at_most, away, both, clamp, larger, less, once, round_to_byte, smaller, truncate, where
 from .ranges import Quantized, Range
 from .registration import defines

@@ -13,7 +13,8 @@ from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits
 
 from . import classic
-from .guards import ensure, expect, expect_bias, expect_type, fits_float32
+from exact8.graph.tracing.checks import ensure
+from .guards import expect, expect_bias, expect_type, fits_float32
 from .numbers import at_most, clamp, is_zero, larger, once, round_to_byte
 from .ranges import Quantized, Range, expect_end, qint32_range
 from .registration import defines

@@ -19,8 +19,6 @@ from exact8.plan.operations import Gathering
 from ..dtypes import type_name
 from .numbers import absolute, at_most
 
-_ONE_BYTE = View.of(np.zeros((1, 1, 1), np.uint8))
-
 
 def expect_type(name: str, dtype: DType, allowed: Sequence[DType]) -> None:
     if dtype not in allowed:
@@ -37,18 +35,6 @@ def expect_bias(bias: Tensor, dtypes: Sequence[DType], channels: int) -> None:
     expect("bias", bias, dtypes, 1)
     if bias.size != channels:
         raise ValueError(f"bias has {bias.size} values, but there are {channels} output channels")
-
-
-def ensure(condition: Tensor, message: str) -> None:
-    """Fails unless every element is true: now if they are known, or else at the end of each run."""
-    if condition.value is not None:
-        if not condition.value.all():
-            raise ValueError(message)
-    elif condition.size:
-        # A false element becomes an index past the end of one byte, which the gather kernel reports.
-        trace, indices = Trace.current(), apply("logical_not", condition, dtype=BOOL).to(INT64).dense()
-        out = trace.allocate(UINT8, (condition.size,))
-        trace.add(Gathering(_ONE_BYTE, indices, out.ref, trace.new_fault(message), is_check=True))
 
 
 def fits_float32(x: Tensor) -> Tensor:
