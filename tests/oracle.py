@@ -170,8 +170,12 @@ def quantize_symmetric(x):
     # Each row is brought near 1 by a power of two, as if float32's exponent had no limits.
     fraction, exponent = np.frexp(largest)
     codes = nearest(np.ldexp(rows, -exponent) * (f32(127) / fraction), "half_away")
+    info = np.finfo(x.dtype)
+    is_subnormal, unit = largest < 127 * float(info.tiny), float(info.smallest_subnormal)
+    scales = np.where(is_subnormal, np.ceil(largest.astype(float) / unit / 127) * unit, largest / f32(127))
+    codes = np.where(is_subnormal, nearest(rows / scales, "half_away"), codes)
     codes = np.where(np.isfinite(largest) & (largest > 0), codes, 0)
-    scales = np.where(largest == 0, 1, np.where(np.isfinite(largest), largest / f32(127), np.nan))
+    scales = np.where(largest == 0, 1, np.where(np.isfinite(largest), scales, np.nan))
     return codes.astype(np.int8).reshape(x.shape), scales.ravel().astype(x.dtype)
 
 
@@ -179,7 +183,8 @@ def quantize_symmetric(x):
 def hybrid_fully_connected(x, weights, bias=None, *, weight_scale, weights_transposed=False, relu=False):
     codes, scales = quantize_symmetric(f32(x))
     sums = np.atleast_2d(codes).astype(np.int64) @ (weights if weights_transposed else weights.T).astype(np.int64)
-    value = f32(sums) * (f32(scales)[:, None] * f32(weight_scale))
+    step = scales[:, None] * f32(weight_scale)
+    value = np.where(step < 2.0**-126, f32(sums) * scales[:, None] * f32(weight_scale), f32(sums) * step)
     value = value if bias is None else value + f32(bias)
     value = np.where(relu & (value < 0), f32(0), value)
     return value.astype(x.dtype).reshape(*x.shape[:-1], sums.shape[1])

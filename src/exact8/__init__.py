@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from .frontend.parsed import ModelMetadata
     from .graph.ports import NodeArg
     from .graph.running.explain import StepReport
+    from .graph.seeds import set_seed
     from .quantizer.quantize import quantize_model
     from .quantizer.result import LayerResult, QuantizationResult
     from .session import InferenceSession
@@ -50,7 +51,6 @@ if TYPE_CHECKING:
     from .shim.interface.binding import IOBinding
     from .shim.interface.settings import set_default_logger_severity
     from .shim.interface.values import OrtValue
-    from .graph.seeds import set_seed
 
 __version__ = "0.1.0"
 
@@ -72,7 +72,6 @@ __all__ = [
     "Multiply",
     "NodeArg",
     "OrtValue",
-    "set_seed",
     "Quantization",
     "QuantizationResult",
     "Quantize",
@@ -98,6 +97,7 @@ __all__ = [
     "quantize_symmetric",
     "requantize",
     "set_default_logger_severity",
+    "set_seed",
     "tf",
 ]
 

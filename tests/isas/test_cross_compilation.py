@@ -120,6 +120,15 @@ def test_kernels_need_no_library(pretend, name, architecture, system):
         assert undefined_symbols(code) == [], kernel
 
 
+@pytest.mark.parametrize("name", ["avx2", "neon", "portable"])
+def test_float64_functions_need_no_library(pretend, name):
+    isa, x = REGISTRY[name], Term.load(View.of(np.zeros(2)))
+    pretend(isa.target.architecture, "linux")
+    instructions, _ = linearize(x.apply("tan").apply("asin").apply("acosh").apply("erf").apply("power", x))
+    kernel = elementwise.Evaluate(isa, instructions, (elementwise.Varies.BY_COLUMN,) * 2)
+    assert undefined_symbols(compiler._object(kernel)) == []
+
+
 @pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize("name", [name for name in REGISTRY if name != "portable"])
 def test_inner_loops_use_their_instruction_and_spill_nothing(pretend, name, system):

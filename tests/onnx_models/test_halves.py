@@ -30,6 +30,14 @@ def assert_bits(results, *expected):
     assert [(x.dtype, x.shape, x.tobytes()) for x in results] == [(x.dtype, x.shape, x.tobytes()) for x in expected]
 
 
+def peak_bytes(model):
+    tracemalloc.start()
+    InferenceSession(model.data).run(None, model.feeds)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
 def product_model(half, *, raw=True):
     """`w` may be overridden."""
     weights = helper.make_tensor("w", number(half), [2, 2], [1, 2, -0.5, 0.25])
@@ -143,11 +151,7 @@ def test_a_table_is_widened_a_row_at_a_time(half):
     table = normal(half, 8000, 256)
     model = Model("rows = Gather(table, x) y = Neg(rows)", x=[[7999, 0]], table=table)
     assert_bits(model.ours(), -table[None, [7999, 0]])
-    tracemalloc.start()
-    InferenceSession(model.data).run(None, model.feeds)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1.5 * table.nbytes
+    assert peak_bytes(model) < 1.5 * table.nbytes
 
 
 @each_half
@@ -192,3 +196,13 @@ def test_a_cast_that_rounds_leaves_attention_fused():
     model = Model(nodes, x=normal("f2", 2, 5, 8))
     np.testing.assert_allclose(model.ours(), model.theirs(), atol=0.01)
     assert "attention float" in model.steps()
+
+
+@each_half
+def test_a_fused_embedding_keeps_its_table_narrow(half):
+    tensors = {"words": normal(half, 8000, 256), "places": normal(half, 4, 256), "gain": normal(half, 256)}
+    nodes, x = "y, lengths = ms.EmbedLayerNormalization(x, , words, places, , gain, gain)", np.int32([[7999, 0]])
+    twin = Model(nodes, x=x, **{name: value.astype("f4") for name, value in tensors.items()})
+    model = Model(nodes, x=x, **tensors)
+    assert_bits(model.ours(), twin.ours()[0].astype(half))
+    assert peak_bytes(model) < 1.5 * tensors["words"].nbytes

@@ -12,7 +12,7 @@ import numpy as np
 from exact8.frontend.feeds import listed
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
-from exact8.numerics import Array, DType, Shape
+from exact8.numerics import Array, DType, Shape, is_float
 from exact8.plan.memory import check_size
 from exact8.quantizer.data import Preparation
 from exact8.quantizer.data.arrays import spellings_of
@@ -86,7 +86,7 @@ def _shape(port: NodeArg, axes: dict[str, int]) -> Shape:
 def _values(name: str, dtype: DType, shape: Shape, seed: str) -> Array:
     if "mask" in name or dtype.kind == "b":
         return np.ones(shape, dtype)
-    if dtype.kind == "f":
+    if is_float(dtype):
         # A sum of four bytes is close to normal, and needs no library's logarithm.
         return np.asarray((_random_bytes(seed, (4, *shape)).sum(0, np.float32) - 510) / np.float32(147.8))
     if dtype.itemsize == 1:

@@ -116,7 +116,8 @@ def embed_layer_normalization(
         positions = position_embedding.along(0, slice(length))
     else:
         raise ValueError(f"it has embeddings for {position_embedding.shape[0]} positions, not for {length}")
-    total = plus(movement.gather(word_embedding, input_ids, 0), "the embedding of positions", positions)
+    words = movement.gather(word_embedding, input_ids, 0).to(FLOAT32)  # The table may be of a half type.
+    total = plus(words, "the embedding of positions", positions)
     if segment_ids and segment_embedding:
         total = plus(total, "the embedding of segments", movement.gather(segment_embedding, segment_ids, 0))
     lengths = Tensor.constant(0, INT32).broadcast_to((batch,))

@@ -124,6 +124,8 @@ class _Widening:
             self._nodes.append(replace(node, inputs=[node.inputs[0], *inputs[1:]], outputs=[rows]))
             self._nodes.append(_cast(rows, result, FLOAT32))
         else:
+            if node.op == "com.microsoft.EmbedLayerNormalization" and node.inputs[2] in self._tables:
+                inputs[2] = node.inputs[2]  # It widens the words that it looks up.
             attributes = {name: self._attribute(node, name) for name in node.attributes}
             self._nodes.append(replace(node, inputs=inputs, attributes=attributes))
             self._half_of.update((name, half) for name, half in self._results(node) if name and half)

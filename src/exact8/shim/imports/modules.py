@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from exact8.graph.seeds import set_seed
 import importlib
 from typing import Any, TypeAlias
 
@@ -11,6 +10,7 @@ from exact8.frontend.parsed import ModelMetadata
 from exact8.graph.model import ModelError, quoted
 from exact8.graph.operators.dtypes import DTYPES
 from exact8.graph.ports import NodeArg, type_name
+from exact8.graph.seeds import set_seed
 from exact8.numerics import DType
 from exact8.session import InferenceSession
 from exact8.shim.interface import settings

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from exact8.graph.tracing.checks import ensure
 from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits
 
-from exact8.graph.tracing.checks import ensure
 from .guards import expect, expect_bias, expect_type
 from .numbers import at_most, away, both, clamp, is_zero, larger, less, once, saturate, smaller, truncate
 from .ranges import Quantized, Range, expect_end, qint32_range, symmetric_range

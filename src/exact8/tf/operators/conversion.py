@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from exact8.graph.tracing.checks import ensure
 from exact8.graph.tracing.reductions import reduce
 from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, INT64, UINT8, Tensor, apply
 from exact8.kernels.rows.reduction import Reduction
@@ -14,7 +15,6 @@ from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits
 
 from ..dtypes import QUANTIZED
-from exact8.graph.tracing.checks import ensure
 from .guards import expect, expect_type, fits_float32
 from .numbers import absolute, at_most, away, both, clamp, larger, less, once, round_to_byte, smaller, truncate, where
 from .ranges import Quantized, Range

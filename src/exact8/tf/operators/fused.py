@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from exact8.graph.tracing.checks import ensure
 from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.layers import checks
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import DType, limits
 
 from . import classic
-from exact8.graph.tracing.checks import ensure
 from .guards import expect, expect_bias, expect_type, fits_float32
 from .numbers import at_most, clamp, is_zero, larger, once, round_to_byte
 from .ranges import Quantized, Range, expect_end, qint32_range

@@ -8,13 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from exact8.graph.tracing.tensor import BOOL, INT64, UINT8, Tensor, apply
-from exact8.graph.tracing.trace import Trace
-from exact8.kernels.view import View
+from exact8.graph.tracing.tensor import Tensor
 from exact8.numerics import FLOAT32_MAX, DType
-from exact8.plan.operations import Gathering
 
 from ..dtypes import type_name
 from .numbers import absolute, at_most

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from exact8.graph.tracing.checks import ensure
 from exact8.graph.tracing.tensor import FLOAT32, Tensor, apply
 from exact8.layers.checks import FLOAT64
 from exact8.numerics import FLOAT32_TINIEST, DType, limits
 
-from exact8.graph.tracing.checks import ensure
 from .guards import expect, fits_float32
 from .numbers import absolute, at_most, away, both, clamp, larger, less, once, where
 
