@@ -4,7 +4,7 @@ import hashlib
 import math
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
 
 def codes(seed, dtype, *shape):
@@ -113,7 +113,40 @@ def depthwise(is_quantized):
     return g.finish(reals("image", 2, 1, 3, 19, 19), x, g.pooled(x))
 
 
+def speech(is_quantized):
+    """Signal, recurrent, random and decoder operators, half types and a loop."""
+    g, bins, hidden = Builder(is_quantized), 21, 24
+    spectra = g("STFT", "x", np.int64(10), g("HannWindow", np.int64(40)))
+    real, imaginary = (g("Gather", spectra, np.int64(part), axis=3) for part in range(2))
+    phase = g("Cast", g("Cast", g("Atan", g("Div", imaginary, real)), to=10), to=1)
+    x = g("Transpose", g("Add", g("Asinh", real), phase), perm=[1, 0, 2])
+    bias, settings = reals("gates", 0.3, 2, 8 * hidden), {"direction": "bidirectional", "hidden_size": hidden}
+    if is_quantized:
+        weights = [codes(f"codes {depth}", np.int8, 2, depth, 4 * hidden) for depth in (bins, hidden)]
+        steps = [np.float32([0.002, 0.003]), np.int8([0, 0])] * 2
+        x = g("DynamicQuantizeLSTM", x, *weights, bias, *[""] * 4, *steps, domain="com.microsoft", **settings)
+    else:
+        x = g("LSTM", x, *(reals(f"reals {n}", 0.3, 2, 4 * hidden, n) for n in (bins, hidden)), bias, **settings)
+    for op, gates in (("GRU", 3), ("RNN", 1)):
+        weights = (reals(f"{op} {name}", 0.5, 1, gates * hidden, hidden) for name in "wr")
+        x = g(op, g("ReduceSum", x, np.int64([1]), keepdims=0), *weights, hidden_size=hidden)
+    x = g("Transpose", g("Squeeze", x, np.int64([1])), perm=[1, 0, 2])
+    turns = (reals(name, 1, 64, 4) for name in ("cosines", "sines"))
+    turned = g("RotaryEmbedding", x, np.int64([0]), *turns, domain="com.microsoft")
+    x = g("Add", x, g("MultiHeadAttention", turned, turned, x, num_heads=3, domain="com.microsoft"))
+    noise = g("Mul", g("RandomNormalLike", x, seed=1.0), g("RandomUniformLike", x, seed=2.0))
+    x = g("CumSum", g("Add", x, noise), np.int64(1))
+    body = parser.parse_graph("""b (int64 i, bool on, float[] v) => (bool more, float[] w) {
+        more = Identity(on)  wide = Cast<to = 11>(v)  waves = Sin(wide)  narrow = Cast<to = 1>(waves)
+        w = Add(v, narrow)
+    }""")
+    looped = g("Loop", np.int64(3), "", x, body=body)
+    best = g("Cast", g("ArgMax", x, axis=2), to=1)
+    return g.finish(reals("sound", 1, 2, 400, 1), x, looped, best, g("DFT", g("Reshape", x, np.int64([2, -1, 1]))))
+
+
 def build(name):
     """For a name such as "encoder-int8" or "residual-float"."""
     network, precision = name.split("-")
-    return {"encoder": encoder, "residual": residual, "depthwise": depthwise}[network](precision == "int8")
+    networks = {"encoder": encoder, "residual": residual, "depthwise": depthwise, "speech": speech}
+    return networks[network](precision == "int8")

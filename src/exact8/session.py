@@ -151,9 +151,12 @@ def _load(
     try:
         model = with_fixed_dimensions(model, source, options)
         ports = feedable([*model.graph.inputs, *model.overridable])
-        return LoadedModel(
+        loaded = LoadedModel(
             model, ports, threads, port_name=port_name, convert=checked_feed, after_packing=source.release_pages
         )
+        if loaded.engine.certain_fault and not source.is_graphdef:  # A GraphDef may hold nodes that nobody asks for.
+            raise loaded.engine.certain_fault
+        return loaded
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from error
 

@@ -19,6 +19,8 @@ HASHES = {
     "encoder-float": "6d16b1e9e6366233522bcefb81041a01",
     "residual-float": "800cd2a62d69d5dbc5c5116dee3d71e0",
     "depthwise-float": "d341950ab8c96fb2b81eab17b50004e6",
+    "speech-int8": "48a014307ade79792e02593a430d14af",
+    "speech-float": "b695c92b0b6176bbcda032e8f45f22fa",
 }
 
 
@@ -31,7 +33,7 @@ def test_the_hash(isa, name, monkeypatch):
         assert hashlib.sha256(b"".join(output.tobytes() for output in outputs)).hexdigest()[:32] == HASHES[name]
 
 
-@pytest.mark.parametrize("name", HASHES)
+@pytest.mark.parametrize("name", [name for name in HASHES if not name.startswith("speech")])  # That one has noise.
 def test_what_is_hashed_is_what_onnx_defines(name):
     """The reference's float sums have another order, which can move a code by one."""
     from onnx.reference import ReferenceEvaluator  # Slow to import, and the emulated runs leave this test out.

@@ -8,7 +8,8 @@ from exact8 import ModelError
 
 RNG = np.random.default_rng(0)
 DOUBLING = """body = b (int64 i, bool go, float[n] v) => (bool more, float[n] next, float[n] seen, int64 count) {
-    next = Add(v, v)  top = ReduceMax<keepdims = 0>(next)  more = Less(top, limit)  seen = Mul(v, x)  count = Identity(i)
+    next = Add(v, v)  top = ReduceMax<keepdims = 0>(next)  more = Less(top, limit)
+    seen = Mul(v, x)  count = Identity(i)
 }"""
 
 
@@ -36,7 +37,8 @@ def test_a_loop_of_no_rounds_returns_a_copy_of_its_state(feeds):
 
 def test_a_growing_state_in_nested_control_flow():
     """As in a decoding loop. The row is chosen by the round's number, which stays an open size."""
-    nodes = """y = Loop(trips, "", start) <body = b (int64 i, bool go, float[n, 4] past) => (bool more, float[m, 4] grown) {
+    nodes = """y = Loop(trips, "", start)
+    <body = b (int64 i, bool go, float[n, 4] past) => (bool more, float[m, 4] grown) {
         more = Identity(go)  from = Unsqueeze(i, zero)  to = Add(from, one)  row = Slice(x, from, to, zero)
         parity = Mod(from, two)  is_even = Equal(parity, zero)
         new = If(is_even) <then_branch = t () => (float[1, 4] a) { a = MatMul(row, w) },
@@ -50,7 +52,8 @@ def test_a_growing_state_in_nested_control_flow():
 
 
 def test_outputs_of_a_branch_share_no_memory():
-    branch = "() => (float[2] a, float[2] b, float[2] c, float[2] d) { a = Neg(x) b = Identity(a) c = Identity(x) d = Identity(k) }"
+    branch = """() => (float[2] a, float[2] b, float[2] c, float[2] d) {
+        a = Neg(x)  b = Identity(a)  c = Identity(x)  d = Identity(k) }"""
     nodes = f"p, q, r, s = If(flag) <then_branch = t {branch}, else_branch = e {branch}>"
     model = Model(nodes, "x flag", "p q r s", x=np.float32([1, 2]), k=np.float32([5, 6]), flag=True)
     for _ in range(2):
@@ -87,7 +90,8 @@ def test_scanned_inputs_of_different_lengths():
 
 
 def test_a_stacked_output_that_changes_its_shape():
-    nodes = """y, all = Loop(trips, "", x) <body = b (int64 i, bool go, float[n] v) => (bool m, float[k] w, float[k] s) {
+    nodes = """y, all = Loop(trips, "", x)
+    <body = b (int64 i, bool go, float[n] v) => (bool m, float[k] w, float[k] s) {
         m = Identity(go)  w = Concat<axis = 0>(v, v)  s = Neg(w) }>"""
     with pytest.raises(ModelError, match=r"\(Loop\): 's' changes its shape from \(4,\) to \(8,\)"):
         Model(nodes, x=floats(RNG, 2), trips=2, outputs="y all").ours()

@@ -10,10 +10,11 @@ import numpy as np
 from exact8.numerics import Array
 
 from .model import Graph, Node, all_nodes
+from .operators.control import CONTROL_FLOW
 from .registry import operator_of
 
-_ONLY_SELECT = frozenset({"ArgMax", "ArgMin", "Compress", "Hardmax", "If", "NonZero", "TopK", "tf.ArgMax", "tf.ArgMin"})
-_ONLY_COPY = frozenset({"Loop", "MaxUnpool", "Scan", "TensorScatter", "Unique"})
+_ONLY_SELECT = frozenset({"Compress", "NonZero", "TopK", "Unique"})
+_ONLY_COPY = frozenset({*CONTROL_FLOW, "MaxUnpool", "TensorScatter"})
 _IN_FIXED_ORDER = frozenset({"Col2Im", "Det", "TfIdfVectorizer"})
 """These round each operation as IEEE 754 does, in one order, and return `with_plain_nans`."""
 _SCATTERS = frozenset({"ScatterElements", "ScatterND"})

@@ -9,7 +9,7 @@ from .slabs import Slabs, weight_memory
 from .stopping import RunStoppedError, StopFlag, stoppable
 
 __all__ = [
-    "CACHE_LINE", "SCRATCH_HEADER", "BoundProgram", "Program", "Ref", "Rounds", "RunStoppedError", "Slabs", "Step", "StopFlag",
-    "aligned_empty", "argument", "default_floats", "read", "resolve_threads", "stoppable", "temporary", "usable_memory",
-    "weight_memory",
+    "CACHE_LINE", "SCRATCH_HEADER", "BoundProgram", "Program", "Ref", "Rounds", "RunStoppedError", "Slabs", "Step",
+    "StopFlag", "aligned_empty", "argument", "default_floats", "read", "resolve_threads", "stoppable", "temporary",
+    "usable_memory", "weight_memory",
 ]  # fmt: skip

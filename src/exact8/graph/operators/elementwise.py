@@ -9,8 +9,7 @@ import numpy as np
 
 from exact8.numerics import Array
 
-from ..model import quoted
-from ..registry import Quantizations, operator
+from ..registry import Quantizations, one_of, operator
 from ..tracing import quantized
 from ..tracing.tensor import BOOL, FLOAT32, UINT8, Tensor, apply, require
 from .dtypes import dtype_of
@@ -196,12 +195,10 @@ def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
-@operator("Gelu", "com.microsoft.Gelu", elementwise=True)
+@operator("Gelu", "com.microsoft.Gelu", elementwise=True, checks=[one_of("approximate", ("none", "tanh"))])
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return x * function("normal_cdf", x)
-    if approximate != "tanh":
-        raise ValueError(f"approximate is {quoted(approximate)}")
     gate = function("tanh", x * (x * x * (0.044715 * math.sqrt(2 / math.pi)) + math.sqrt(2 / math.pi)))
     return x * (apply("fma", gate, 0.5, 0.5) if x.dtype == FLOAT32 else gate * 0.5 + 0.5)
 
@@ -264,10 +261,8 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return apply("integer_fmod" if fmod else "remainder", a, b)
 
 
-@operator("BitShift", elementwise=True)
+@operator("BitShift", elementwise=True, checks=[one_of("direction", ("LEFT", "RIGHT"))])
 def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
-    if direction not in ("LEFT", "RIGHT"):
-        raise ValueError(f"direction is {quoted(direction)}")
     return _binary(f"shift_{direction.lower()}", "iu", x, count)
 
 

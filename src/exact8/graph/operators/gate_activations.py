@@ -28,17 +28,19 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
+def activations_problem(names: Sequence[str], count: int) -> str | None:
+    if unknown := [name for name in names if name.lower() not in _FUNCTIONS]:
+        return f"the activation {quoted(unknown[0])} is not supported"
+    return f"it has {len(names)} activations, and must have {count}" if len(names) not in (0, count) else None
+
+
 def activations_of(
     names: Sequence[str], defaults: Sequence[str], alphas: Sequence[float], betas: Sequence[float], directions: int
 ) -> list[Activation]:
     """One for each of the defaults. They apply to tensors whose last axes are [direction, batch, channel]."""
     names, count = names or [*defaults] * directions, len(defaults)
-    if len(names) != count * directions:
-        raise ValueError(f"it has {len(names)} activations, and must have {count * directions}")
     supplies, chosen = {"alpha": iter(alphas), "beta": iter(betas)}, []
     for name in names:
-        if name.lower() not in _FUNCTIONS:
-            raise ValueError(f"the activation {quoted(name)} is not supported")
         function, usual = _FUNCTIONS[name.lower()]
         chosen.append(
             (function, {key: next(supplies[key], value) for key, value in zip(supplies, usual, strict=False)})

@@ -8,8 +8,7 @@ from exact8.kernels.view import inverse
 from exact8.numerics import Array, Shape
 from exact8.sizes import same
 
-from ..model import quoted
-from ..registry import Sizes, operator
+from ..registry import Sizes, one_of, operator
 from ..tracing import movement
 from ..tracing.quantized import on_codes
 from ..tracing.tensor import BOOL, INT64, Tensor, apply, normalize_axis
@@ -94,14 +93,12 @@ def tile(x: Tensor, repeats: Sizes) -> Tensor:
 
 def _block_axes(x: Tensor, blocksize: int, mode: str) -> tuple[int, ...]:
     """The transposition from channels that are split in three to [N, C, H, block, W, block]."""
-    if mode not in ("DCR", "CRD"):
-        raise ValueError(f"mode is {quoted(mode)}")
     if x.rank != 4 or blocksize < 1:
         raise ValueError(f"blocksize {blocksize} does not fit shape {x.shape}")
     return (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", checks=[one_of("mode", ("DCR", "CRD"))])
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     axes, (batch, channels, height, width) = _block_axes(x, blocksize, mode), x.shape
     blocks = (batch, channels // blocksize**2, height, blocksize, width, blocksize)
@@ -109,7 +106,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return moved.reshape((*blocks[:2], height * blocksize, width * blocksize))
 
 
-@operator("SpaceToDepth")
+@operator("SpaceToDepth", checks=[one_of("mode", ("DCR", "CRD"))])
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     axes, (batch, channels, height, width) = _block_axes(x, blocksize, mode), x.shape
     height, width = height // blocksize, width // blocksize

@@ -11,20 +11,17 @@ from exact8.numerics import Array, Shape
 from exact8.plan.memory import check_shape
 from exact8.sizes import same, same_shape
 
-from ..model import quoted
-from ..registry import Sizes, operator
+from ..registry import Sizes, one_of, operator
 from ..tracing import movement
 from ..tracing.quantized import Dequantized, Scaled
 from ..tracing.tensor import INT64, Tensor
 from .shape import distinct_axes, integers
 
 
-@operator("Pad")
+@operator("Pad", checks=[one_of("mode", ("constant", "edge", "reflect", "wrap"))])
 def pad(
     x: Tensor, pads: Sizes, value: Tensor | None = None, axes: Array | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise ValueError(f"mode is {quoted(mode)}")
     along, amounts = range(x.rank) if axes is None else distinct_axes(axes, x.rank), integers("pads", pads)
     if len(amounts) != 2 * len(along):
         raise ValueError(f"pads {amounts} do not fit {len(along)} axes")

@@ -6,15 +6,14 @@ Inside, a tensor is [step, direction, batch, channel], and a reverse direction's
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import Shape
 
-from ..model import quoted
-from ..registry import operator
+from ..registry import Check, one_of, operator
 from ..tracing import movement, quantized
 from ..tracing.checks import ensure
 from ..tracing.matmul import integer_matmul, matmul
@@ -22,10 +21,26 @@ from ..tracing.products import IntegerOperand
 from ..tracing.recurrence import recur
 from ..tracing.reductions import reduce
 from ..tracing.tensor import BOOL, FLOAT32, INT64, UINT8, Tensor, apply, require
-from .gate_activations import Activation, activations_of
+from .gate_activations import Activation, activations_of, activations_problem
 from .quantization import dynamic_quantize
 
 _IS_REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+
+def _checks(activations: int) -> list[Check]:
+    """For a layer with so many activations in each direction."""
+
+    def activations_fit(given: Mapping[str, Any]) -> str | None:
+        names, count = (
+            given.get("activations", ()),
+            activations * len(_IS_REVERSED.get(given.get("direction", ""), [0])),
+        )
+        return activations_problem(names, 2 if count == 1 and len(names) == 2 else count)  # RNN's default lists two.
+
+    def clip_fits(given: Mapping[str, Any]) -> str | None:
+        return None if given.get("clip", 1) > 0 else f"clip is {given['clip']}, and must be positive"
+
+    return [one_of("direction", _IS_REVERSED), one_of("layout", (0, 1)), activations_fit, clip_fits]
 
 
 def _expect(name: str, x: Tensor, shape: Shape) -> Tensor:
@@ -52,10 +67,8 @@ class _Layer:
     @staticmethod
     def of(x: Tensor, hidden: int, lengths: Tensor | None, direction: str, layout: int) -> _Layer:
         require(FLOAT32, x)
-        if direction not in _IS_REVERSED:
-            raise ValueError(f"direction is {quoted(direction)}")
-        if x.rank != 3 or hidden < 1 or layout not in (0, 1):
-            raise ValueError(f"X of shape {x.shape}, hidden_size {hidden} and layout {layout} do not fit together")
+        if x.rank != 3 or hidden < 1:
+            raise ValueError(f"X has shape {x.shape} and the hidden size is {hidden}: it needs 3 axes and at least 1")
         x = x.transpose((1, 0, 2)) if layout else x
         if lengths is not None:
             if lengths.dtype.kind != "i":
@@ -231,8 +244,6 @@ def _hidden_size(declared: int | None, r: Tensor, axis: int = 2) -> int:
 def _clipped(activation: Activation, limit: float | None) -> Activation:
     if limit is None:
         return activation
-    if not limit > 0:
-        raise ValueError(f"clip is {limit}, and must be positive")
     return lambda x: activation(apply("at_most", apply("at_least", x, -limit), limit))
 
 
@@ -240,7 +251,7 @@ def _summed(biases: tuple[Tensor, Tensor] | None) -> Tensor | None:
     return biases and biases[0] + biases[1]
 
 
-@operator("RNN")
+@operator("RNN", checks=_checks(1))
 def rnn(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None, *, activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
@@ -248,7 +259,7 @@ def rnn(
     hidden_size: int | None = None, layout: int = 0,
 ) -> list[Tensor]:  # fmt: skip
     layer = _Layer.of(x, _hidden_size(hidden_size, r), sequence_lens, direction, layout)
-    names = activations[: layer.directions] if len(activations) == 2 else activations  # The default lists two.
+    names = activations[: layer.directions]
     (f,) = activations_of(names, ["Tanh"], activation_alpha, activation_beta, layer.directions)
     projected = _FloatWeights.of("W", w, layer, x.shape[2], 1).project(layer, _summed(layer.biases(b, 1)))
     recurrent = _FloatWeights.of("R", r, layer, layer.hidden, 1)
@@ -259,7 +270,7 @@ def rnn(
     return layer.run({"initial_h": initial_h}, advance)
 
 
-@operator("GRU")
+@operator("GRU", checks=_checks(2))
 def gru(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None, *, activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
@@ -314,7 +325,7 @@ def _lstm(
 _LSTM_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
 
-@operator("LSTM")
+@operator("LSTM", checks=_checks(3))
 def lstm(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, sequence_lens: Tensor | None = None,
     initial_h: Tensor | None = None, initial_c: Tensor | None = None, p: Tensor | None = None, *,
@@ -328,7 +339,7 @@ def lstm(
     return _lstm(layer, *weights, b, initial_h, initial_c, p, chosen, clip, input_forget)
 
 
-@operator("com.microsoft.DynamicQuantizeLSTM")
+@operator("com.microsoft.DynamicQuantizeLSTM", checks=_checks(3))
 def quantized_lstm(
     x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, sequence_lens: Tensor | None, initial_h: Tensor | None,
     initial_c: Tensor | None, p: Tensor | None, w_scale: Tensor, w_zero_point: Tensor, r_scale: Tensor,

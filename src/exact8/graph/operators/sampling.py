@@ -13,8 +13,7 @@ import numpy as np
 from exact8.numerics import Array
 from exact8.plan.memory import check_size
 
-from ..model import quoted
-from ..registry import operator
+from ..registry import one_of, operator
 from ..tracing.tensor import INT64
 from .resize import cubic_weights
 
@@ -23,6 +22,10 @@ Taps: TypeAlias = list[tuple[Array, Array]]
 
 _MAX_GRID_AXES = 3
 _FAR = 2.0**30
+
+_GRID_MODES = "nearest", "linear", "bilinear", "cubic", "bicubic"
+_GRID_PADDINGS = "zeros", "border", "reflection"
+_ROI_TRANSFORMS = "half_pixel", "output_half_pixel"
 
 
 def _weighted_neighbours(image: Array, taps: Sequence[Taps]) -> Iterator[Array]:
@@ -55,13 +58,11 @@ def _grid_taps(coordinate: Array, length: int, mode: str, padding_mode: str, ali
     return taps
 
 
-@operator("GridSample", host=True)
+@operator("GridSample", host=True, checks=[one_of("mode", _GRID_MODES), one_of("padding_mode", _GRID_PADDINGS)])
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Array:
     mode = mode.removeprefix("bi")
-    if mode not in ("nearest", "linear", "cubic") or padding_mode not in ("zeros", "border", "reflection"):
-        raise ValueError(f"mode is {quoted(mode)} and padding_mode is {quoted(padding_mode)}")
     if x.dtype.kind != "f" or grid.dtype.kind != "f":
         raise TypeError(f"it is supported for floats, not for {x.dtype} and {grid.dtype}")
     if not 1 <= (axes := x.ndim - 2) <= _MAX_GRID_AXES or not all(x.shape[2:]):
@@ -89,15 +90,17 @@ def _region_taps(start: float, extent: float, bins: int, samples: int, length: i
     return [(low, (1 - (position - low)) * is_inside), (np.minimum(low + 1, length - 1), (position - low) * is_inside)]
 
 
-@operator("RoiAlign", host=True)
+@operator(
+    "RoiAlign",
+    host=True,
+    checks=[one_of("mode", ("avg", "max")), one_of("coordinate_transformation_mode", _ROI_TRANSFORMS)],
+)
 def roi_align(
     x: Array, rois: Array, batch_indices: Array, *, coordinate_transformation_mode: str = "", mode: str = "avg",
     output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0, opset: int,
 ) -> Array:  # fmt: skip
     """As in ONNX's tests, "max" takes the largest of the weighted neighbours, and not of their sums."""
     transform = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
-    if mode not in ("avg", "max") or transform not in ("half_pixel", "output_half_pixel"):
-        raise ValueError(f"mode is {quoted(mode)} and coordinate_transformation_mode is {quoted(transform)}")
     if x.dtype.kind != "f" or batch_indices.dtype.kind != "i":
         raise TypeError(f"it needs floats and integer indices, not {x.dtype} and {batch_indices.dtype}")
     if x.ndim != 4 or not all(x.shape[2:]) or batch_indices.ndim != 1 or rois.shape != (batch_indices.size, 4):

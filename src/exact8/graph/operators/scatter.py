@@ -10,17 +10,17 @@ import numpy as np
 from exact8.numerics import Array
 from exact8.plan.memory import check_size
 
-from ..model import quoted
-from ..registry import operator
+from ..registry import one_of, operator
 from ..tracing.tensor import INT64, normalize_axis
 from .indexing import check_element_indices
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
 }  # fmt: skip
+_KNOWN_REDUCTION = one_of("reduction", ("none", "mean", *_REDUCTIONS))
 
 
-@operator("ScatterElements", host=True, keeps_shape=True)
+@operator("ScatterElements", host=True, keeps_shape=True, checks=[_KNOWN_REDUCTION])
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
     axis = normalize_axis(axis, x.ndim)
     check_element_indices(x.shape, indices.shape, axis)
@@ -30,7 +30,7 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0,
     return _scatter(x, coordinates, updates, reduction)
 
 
-@operator("ScatterND", host=True, keeps_shape=True)
+@operator("ScatterND", host=True, keeps_shape=True, checks=[_KNOWN_REDUCTION])
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     if not indices.ndim or not 1 <= indices.shape[-1] <= x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
@@ -39,8 +39,6 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
 
 def _scatter(x: Array, coordinates: Sequence[Array], updates: Array, reduction: str) -> Array:
     """The coordinates are along the first axes, and broadcast together."""
-    if reduction not in ("none", "mean", *_REDUCTIONS):
-        raise ValueError(f"reduction is {quoted(reduction)}")
     outer, inner = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
     shape = np.broadcast_shapes(*(along.shape for along in coordinates)) + inner
     if (updates.dtype, updates.shape) != (x.dtype, shape):

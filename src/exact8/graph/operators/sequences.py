@@ -6,8 +6,7 @@ import numpy as np
 
 from exact8.numerics import Array
 
-from ..model import quoted
-from ..registry import operator
+from ..registry import one_of, operator
 from ..tracing import movement
 from ..tracing.tensor import BOOL, INT64, Tensor, apply, normalize_axis
 from .indexing import counting
@@ -32,12 +31,10 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
     return movement.gather(x.reshape((batch * steps, *x.shape[2:])), rows, 0)
 
 
-@operator("TensorScatter", host=True, keeps_shape=True)
+@operator("TensorScatter", host=True, keeps_shape=True, checks=[one_of("mode", ("linear", "circular"))])
 def tensor_scatter(
     past_cache: Array, update: Array, write_indices: Array | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Array:
-    if mode not in ("linear", "circular"):
-        raise ValueError(f"mode is {quoted(mode)}")
     if not (axis := normalize_axis(axis, past_cache.ndim)):
         raise ValueError("its axis is that of the batch")
     room, count = past_cache.shape[axis], update.shape[axis] if update.ndim == past_cache.ndim else 0

@@ -11,8 +11,7 @@ import numpy as np
 from exact8.numerics import Array
 from exact8.plan.memory import check_size
 
-from ..model import quoted
-from ..registry import operator
+from ..registry import one_of, operator
 from ..same_bits import with_plain_nans
 from ..tracing.tensor import FLOAT32, INT64, normalize_axis
 
@@ -38,15 +37,13 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     return x.take(firsts, axis), firsts.astype(INT64), groups.astype(INT64), np.bincount(groups).astype(INT64)
 
 
-@operator("TfIdfVectorizer", host=True)
+@operator("TfIdfVectorizer", host=True, checks=[one_of("mode", ("TF", "IDF", "TFIDF"))])
 def tf_idf_vectorizer(
     x: Array, *, max_gram_length: int, max_skip_count: int, min_gram_length: int, mode: str,
     ngram_counts: Sequence[int], ngram_indexes: Sequence[int], pool_int64s: Sequence[int],
     weights: Sequence[float] = (),
 ) -> Array:  # fmt: skip
     """N-grams that share a column are counted together, with the weight of the last."""
-    if mode not in ("TF", "IDF", "TFIDF"):
-        raise ValueError(f"mode is {quoted(mode)}")
     if x.dtype.kind != "i" or x.ndim > 2:
         raise TypeError(f"its input must be a vector or a matrix of integers, not {x.dtype} of shape {x.shape}")
     if not 1 <= min_gram_length <= max_gram_length <= len(ngram_counts) or max_skip_count < 0:

@@ -66,8 +66,9 @@ class Engine:
             return whole if outputs == everything else variants_of(only_for(outputs, segments, graph))
 
         self._declarations, self._whole, self._selection = declarations, whole, selection
-        if whole and (example := _example_for(segments[0], graph)):
-            whole[0].prepare(example)
+        example = _example_for(segments[0], graph) if whole else None
+        self.certain_fault = whole[0].prepare(example) if example else None
+        """What every run for all outputs would raise, if planning has shown that."""
 
     def run(
         self, feeds: Mapping[str, Array], wanted: Sequence[int] | None = None, timeline: Timeline | None = None

@@ -15,12 +15,17 @@ from exact8.sizes import OpenSize, SizeScope
 from exact8.sizes.polynomials import Polynomial
 
 from ..calls import INPUT_ERRORS, Call, blame
+from ..model import ModelError
 from ..tracing.quantized import Dequantized, on_codes
 from ..tracing.tensor import Tensor
 from ..tracing.trace import LayoutMattersError, ModelResources, Trace
 from .folding import Folder
 from .segments import Segment
 from .signature import Declaration, Example, Signature
+
+
+class CertainError(ModelError):
+    """All inputs of these types and declared shapes would meet it: no open size had a say."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +79,11 @@ class _Planner:
                 relations = _relations(trace.scope)
                 plan = Plan(trace, trace.isa, trace.resources.threads)
         except INPUT_ERRORS as error:
-            raise blame(trace.origin, error) from error
+            fault = blame(trace.origin, error)
+            is_certain = isinstance(error, TypeError) or not (trace.scope.guards or trace.scope.was_shown)
+            if is_certain and not isinstance(error, MemoryError):
+                fault = CertainError(str(fault))
+            raise fault from error
         finally:
             self._folder.close()
             self._tensors.clear()  # Those that can be retraced refer to this planner.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ from exact8.runtime import default_floats
 from ..calls import INPUT_ERRORS, blame
 from ..model import ModelError
 from ..tracing.trace import ModelResources
-from .planner import Variant, plan_variant
+from .planner import CertainError, Variant, plan_variant
 from .segments import Segment
 from .signature import Declaration, Example
 
@@ -63,11 +62,15 @@ class Variants:
         self._bindings[example] = found
         return found
 
-    def prepare(self, example: Example) -> None:
-        """Plan for inputs that no run has had. If they are at fault, the run that has them will say so."""
-        with contextlib.suppress(ModelError), default_floats():
-            if not self._find(example):
-                self._plan(example)
+    def prepare(self, example: Example) -> ModelError | None:
+        """Plan for inputs that no run has had. Returns a fault that is certain. Any other is left to the run."""
+        try:
+            with default_floats():
+                if not self._find(example):
+                    self._plan(example)
+        except ModelError as error:
+            return ModelError(str(error)) if isinstance(error, CertainError) else None
+        return None
 
     def _find(self, example: Example) -> tuple[Variant, BoundPlan] | None:
         variants = self._variants

@@ -13,6 +13,12 @@ def copy_sign(magnitude: Value, sign: Value) -> Value:
     return jit.intrinsic(f"copysign.{magnitude.type.suffix}", magnitude.type, magnitude, sign)
 
 
+def any_lane(condition: Value) -> Value:
+    if condition.type.lanes == 1:
+        return condition
+    return jit.intrinsic(f"vector.reduce.or.{condition.type.suffix}", condition.type.element, condition)
+
+
 def limit(x: Value, low: float, high: float) -> Value:
     """Unlike `jit.clamp`, keeps NaN."""
     return jit.minimum(high, jit.maximum(low, x))

@@ -14,7 +14,7 @@ from exact8.isa import Isa
 from exact8.jit import F16, F32, F64, I32, U8, U16, U32, Type, Value, Var, select, while_
 
 from . import transcendental  # noqa: F401
-from .float_parts import copy_sign
+from .float_parts import any_lane, copy_sign
 from .terms import OPERATIONS, Emitter, convert, operation, typeless
 
 _BFLOAT16_NAN = 0x7FC0
@@ -149,19 +149,15 @@ def remainder(isa: Isa, type: Type, a: Value, b: Value) -> Value:
     return select((rest != 0) & ((rest ^ b) < 0), rest + b, rest)
 
 
-def _any_lane(x: Value) -> Value:
-    return (x if x.type.lanes == 1 else jit.intrinsic(f"vector.reduce.or.{x.type.suffix}", x.type.element, x)) != 0
-
-
 @operation
 def float_fmod(_isa: Isa, _: Type, a: Value, b: Value) -> Value:
     """As C's `fmod`. It is long division in base 2, in which every subtraction is exact."""
     is_defined = (abs(a) < math.inf) & (abs(b) > 0)
     divisor = select(is_defined, abs(b), 1)
     rest, multiple = Var(select(is_defined, abs(a), 0)), Var(divisor)
-    for _round in while_(lambda: _any_lane((multiple * 2 <= rest).to(I32))):
+    for _round in while_(lambda: any_lane(multiple * 2 <= rest)):
         multiple.set(select(multiple * 2 <= rest, multiple * 2, multiple))
-    for _round in while_(lambda: _any_lane((rest >= divisor).to(I32))):
+    for _round in while_(lambda: any_lane(rest >= divisor)):
         rest.set(select((rest >= multiple) & (rest >= divisor), rest - multiple, rest))
         multiple.set(multiple * 0.5)
     return select(is_defined, copy_sign(rest.get(), a), math.nan)
@@ -183,7 +179,7 @@ def integer_power(_isa: Isa, type: Type, base: Value, exponent: Value) -> Value:
     """
     result, square = Var(jit.constant(base.type, 1)), Var(base)
     bits = Var(_unsigned(select(exponent < 0, exponent & 1, exponent)))
-    for _ in while_(lambda: _any_lane(bits)):
+    for _ in while_(lambda: any_lane(bits != 0)):
         result.set(select((bits & 1) == 1, result * square, result))
         square.set(square * square)
         bits.set(bits >> 1)

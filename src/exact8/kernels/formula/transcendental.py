@@ -12,10 +12,11 @@ from collections.abc import Callable
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F32, F64, I32, I64, Type, Value, select
+from exact8.jit import F32, F64, I32, I64, Type, Value, Var, select, when
 
 from . import float64
 from .float_parts import (
+    any_lane,
     copy_sign,
     limit,
     polynomial,
@@ -43,6 +44,7 @@ _PIECE_BITS = 28  # A float32 times this many bits is exact in float64, and even
 # Taylor series, for steps in float64 towards a float32 result.
 _WIDE_EXP = tuple(1 / math.factorial(k) for k in range(11))
 _WIDE_LOG = tuple(2 / k for k in range(1, 17, 2))
+_MODERATE_ANGLE = 2.0**17
 _WIDE_SIN = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(1, 17, 2))
 
 _LN2 = 0.6931471805599453
@@ -215,19 +217,43 @@ def _modulo_two(x: Value) -> Value:
 
 
 def _sine(x: Value, phase: float) -> Value:
-    """`sin(x + phase pi)`. It divides by pi a piece at a time, and drops whole turns from each exact product."""
-    wide = x.to(F64)
-    half_turns = wide * 0 + phase  # NaN unless x is finite
-    parity = jit.constant(I64, 0)
-    for end in range(_PIECE_BITS, _INVERSE_PI_BITS + 1, _PIECE_BITS):
-        piece = (_INVERSE_PI >> _INVERSE_PI_BITS - end) % 2**_PIECE_BITS
-        half_turns = half_turns + _modulo_two(wide * math.ldexp(piece, -end))
-        # Staying near 0 keeps the next piece's low bits, which are all that is left near a zero of the sine.
-        rounded = half_turns + _WIDE_ROUNDER
-        half_turns, parity = half_turns - (rounded - _WIDE_ROUNDER), parity ^ rounded.view(I64)
+    """`sin(x + phase pi)`. Each lane's result is its own, whichever way its neighbours take."""
+    wide, is_large = x.to(F64), ~(abs(x) < _MODERATE_ANGLE)
+    half_turns, parity = map(Var, _moderate_half_turns(wide, phase))
+    with when(any_lane(is_large)):
+        for part, of_large in zip((half_turns, parity), _half_turns(wide, phase), strict=True):
+            part.set(select(is_large, of_large, part))
     angle = half_turns * math.pi
     sine = angle * polynomial(angle * angle, _WIDE_SIN)
     return (sine.view(I64) ^ (parity << 63)).view(F64).to(F32)
+
+
+def _half_turns(x: Value, phase: float) -> tuple[Value, Value]:
+    """`x / pi + phase`, as its distance from an integer and that integer's low bit.
+
+    It divides by pi a piece at a time, and drops whole turns from each exact product.
+    """
+    half_turns = x * 0 + phase  # NaN unless x is finite
+    parity = jit.constant(I64, 0)
+    for end in range(_PIECE_BITS, _INVERSE_PI_BITS + 1, _PIECE_BITS):
+        half_turns = half_turns + _modulo_two(x * _inverse_pi_bits(end - _PIECE_BITS, end))
+        # Staying near 0 keeps the next piece's low bits, which are all that is left near a zero of the sine.
+        rounded = half_turns + _WIDE_ROUNDER
+        half_turns, parity = half_turns - (rounded - _WIDE_ROUNDER), parity ^ rounded.view(I64)
+    return half_turns, parity
+
+
+def _moderate_half_turns(x: Value, phase: float) -> tuple[Value, Value]:
+    """The same, where only the first piece can make whole turns."""
+    leading = x * _inverse_pi_bits(0, _PIECE_BITS) + phase
+    rounded = leading + _WIDE_ROUNDER
+    second = x * _inverse_pi_bits(_PIECE_BITS, 2 * _PIECE_BITS)
+    rest = x * _inverse_pi_bits(2 * _PIECE_BITS, _INVERSE_PI_BITS)
+    return leading - (rounded - _WIDE_ROUNDER) + second + rest, rounded.view(I64)
+
+
+def _inverse_pi_bits(start: int, end: int) -> float:
+    return math.ldexp((_INVERSE_PI >> _INVERSE_PI_BITS - end) % 2 ** (end - start), -end)
 
 
 @_or_in_float64(float64.sin)
