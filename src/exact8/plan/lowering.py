@@ -114,7 +114,8 @@ def _(operation: operations.FusedAttention, how: Lowering) -> Iterator[Lowered]:
         for formula in (operation.scores, operation.probabilities)
     )
     factors = operation.queries, operation.keys, operation.values
-    step = attention_step(isa, rows[:-1], factors, Stages(scores, probabilities, how.stage_of(operation)), how.threads)
+    stages = Stages(scores, probabilities, how.stage_of(operation))
+    step = attention_step(isa, rows[:-1], factors, operation.key_factor, stages, how.threads)
     yield Lowered(step, f"attention, {isa.float_dot}", "float")
 
 

@@ -91,9 +91,11 @@ class FusedAttention(Staged):
     values: View
     scores: Term
     probabilities: Term
+    key_factor: Ref | None = None
+    """A float32 by which the keys are multiplied first."""
 
     def operands(self) -> list[Ref]:
-        factors = [self.queries.ref, self.keys.ref, self.values.ref]
+        factors = [self.queries.ref, self.keys.ref, self.values.ref, *filter(None, [self.key_factor])]
         return factors + loaded_by(self.scores) + loaded_by(self.probabilities)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -45,15 +45,16 @@ class Engine:
         """Raises a ModelError that names everything in the graph that is not supported."""
         check_support(graph)
         with default_floats():
-            self._prepare(graph, ModelResources(current_isa(), threads, after_packing))
+            self._prepare(graph, ModelResources(current_isa(), threads, after_packing), {})
 
-    def _prepare(self, graph: Graph, resources: ModelResources) -> None:
+    def _prepare(self, graph: Graph, resources: ModelResources, outer: MutableMapping[str, Declaration]) -> None:
+        """`outer` is what the graphs around it know of their tensors, which grows as they are planned."""
         graph, self._random_keys = with_random_keys(graph)
         graph = simplify(graph, resources)
-        graph = replace(graph, nodes=[_with_engines(node, graph, resources) for node in graph.nodes])
+        declarations = ChainMap[str, Declaration]({port.name: port.shape for port in graph.inputs if port.shape}, outer)
+        graph = replace(graph, nodes=[_with_engines(node, graph, resources, declarations) for node in graph.nodes])
         self.isa: str = resources.isa.name
         self._graph, self._resources, self._names = graph, resources, [port.name for port in graph.outputs]
-        declarations: dict[str, Declaration] = {port.name: port.shape for port in graph.inputs if port.shape}
         segments, everything = split(graph), frozenset(self._names)
 
         def variants_of(segments: list[Segment]) -> list[Variants]:
@@ -155,13 +156,19 @@ class Engine:
 class _Subgraph(Engine):
     """A branch or a loop's body, as `control.Subgraph` describes it."""
 
-    def __init__(self, graph: Graph, outer: Graph, captured: Sequence[str], resources: ModelResources) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        outer: Graph,
+        captured: Sequence[str],
+        resources: ModelResources,
+        declarations: MutableMapping[str, Declaration],
+    ) -> None:
         inherited = {name: outer.constants[name] for name in graph.free_names() if name in outer.constants}
-        shapes = {port.name: port.shape for port in outer.inputs}
-        inputs = [*graph.inputs, *(Port(name, None, shapes.get(name)) for name in captured)]
+        inputs = [*graph.inputs, *(Port(name, None, None) for name in captured)]
         self.inputs, self.outputs, self._fed = graph.inputs, graph.outputs, [port.name for port in inputs]
         self.timeline: Timeline | None = None
-        self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), resources)
+        self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), resources, declarations)
 
     def __call__(self, *given: Array) -> list[Array]:
         feeds = {name: np.asarray(array, order="C") for name, array in zip(self._fed, given, strict=True)}
@@ -182,12 +189,14 @@ def _recording(node: Node, timeline: Timeline) -> Call:
     return Call(replace(node, attributes=node.attributes | subgraphs))
 
 
-def _with_engines(node: Node, outer: Graph, resources: ModelResources) -> Node:
+def _with_engines(
+    node: Node, outer: Graph, resources: ModelResources, declarations: MutableMapping[str, Declaration]
+) -> Node:
     if not (graphs := subgraphs_of(node)):
         return node
     free = (name for graph in graphs.values() for name in graph.free_names())
     captured = [name for name in dict.fromkeys(free) if name not in outer.constants]
-    engines = {name: _Subgraph(graph, outer, captured, resources) for name, graph in graphs.items()}
+    engines = {name: _Subgraph(graph, outer, captured, resources, declarations) for name, graph in graphs.items()}
     left_out = [""] * (max(len(graph.inputs) for graph in graphs.values()) - len(node.inputs))
     return replace(node, inputs=[*node.inputs, *left_out, *captured], attributes=node.attributes | engines)
 

@@ -15,6 +15,9 @@ from ..model import Graph
 from ..operators.control import CONTROL_FLOW
 from ..passes.simplification import MAX_HOPS
 
+_NEVER_FOLDED = frozenset({*CONTROL_FLOW, "NonZero"})
+"""To fold a NonZero of a tensor made from shapes would pin them, and plan its whole segment again for each new one."""
+
 
 @dataclass(eq=False)
 class Segment:
@@ -50,7 +53,7 @@ def split(graph: Graph) -> list[Segment]:
         node, values = call.node, {call.node.inputs[position] for position in call.value_positions}
         inputs, outputs = [name for name in node.inputs if name], [name for name in node.outputs if name]
         is_known = call.operator.reads_shape_only or all(name in known for name in inputs)
-        if call.operator.host and (not is_known or node.op in CONTROL_FLOW):
+        if call.operator.host and (not is_known or node.op in _NEVER_FOLDED):
             index = max([held_from[name] for name in inputs], default=0)
             segments[index].host_calls.append(call)
             traced_in.update(dict.fromkeys(outputs, index))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 
 from exact8.numerics import Array, Shape
 from exact8.plan.binding import BoundPlan
@@ -32,7 +32,7 @@ class Variants:
 
     def __init__(
         self, segment: Segment, resources: ModelResources, constants: Mapping[str, Array],
-        declarations: dict[str, Declaration],
+        declarations: MutableMapping[str, Declaration],
     ) -> None:  # fmt: skip
         """All segments of a model share `declarations`, and add what they learn of their inputs and outputs."""
         self.segment, self._resources, self._constants, self._declarations = segment, resources, constants, declarations

@@ -9,9 +9,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import BOOL, F32, I64, U8, Pointer, Value, loop, when
+from exact8.jit import F32, I64, U8, Pointer, Value, loop, when
 from exact8.numerics import Shape, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
 from exact8.sizes import maximum, minimum
@@ -29,6 +31,8 @@ MAX_HEAD_BYTES = 4 << 20
 """Of one head's keys and values, which each thread packs for itself."""
 
 _TILE_SCORES, _MAX_TILE_ROWS = 3072, 48
+_PACKED_ROWS, _SLICE_ROWS = 64, 256
+_ONE = Ref.to(np.ones(1, np.float32))
 
 
 class _Matrix(NamedTuple):
@@ -37,6 +41,19 @@ class _Matrix(NamedTuple):
     columns: int
     row_stride: int
     column_stride: int
+    factor: Ref
+    """A float32 by which it is multiplied as it is packed."""
+
+
+class _Panels(NamedTuple):
+    """In a kernel, one head's keys or values. They are packed piece by piece, as its first rows come to need them."""
+
+    matrix: Any
+    offset: Value
+    packed: Pointer
+    is_new: Value
+    is_reused: Value
+    """If no other rows follow, as in a decoder's step, each piece takes the last one's place and stays in cache."""
 
 
 class _Scratch(NamedTuple):
@@ -79,54 +96,63 @@ class Attention(IsaKernel):
         queries_at, keys_at, values_at = offsets_at(args.heads, head, 3)
         length, pitch = args.keys.columns, args.scores_pitch
         keys, values, scores, row_values, sums = ((scratch + at).view(F32) for at in vars(args.scratch).values())
-        with when(scratch.view(I64).load() != head):
-            scratch.view(I64).store(head)
-            self._pack(args.keys, keys_at, keys)
-            self._pack(args.values, values_at, values)
-
+        is_reused = args.queries.rows > args.tile_rows
         end = jit.minimum(start + args.task_rows, args.queries.rows)
         for first in loop(start, end, args.tile_rows):
             rows = jit.minimum(args.tile_rows, end - first)
             tile = Tile(head * args.queries.rows + first, rows, 0, length)
             queries = args.queries.data + (queries_at + first * args.queries.row_stride)
-            self._multiply(queries, args.queries.row_stride, rows, args.keys, keys, scores, pitch)
+            is_new = scratch.view(I64).load() != head
+            scratch.view(I64).store(head)
+            right = _Panels(args.keys, keys_at, keys, is_new, is_reused)
+            self._multiply(queries, args.queries.row_stride, rows, right, scores, pitch)
             evaluate(args.stages.scores, buffers, tile, scores, pitch, row_values)
             softmax.take_passes(scores, pitch, rows, length, scores, pitch, row_values, jit.constant(F32, 0))
             evaluate(args.stages.probabilities, buffers, tile, scores, pitch, row_values)
-            self._multiply(scores.view(U8), pitch * F32.size, rows, args.values, values, sums, args.sums_pitch)
+            right = _Panels(args.values, values_at, values, is_new, is_reused)
+            self._multiply(scores.view(U8), pitch * F32.size, rows, right, sums, args.sums_pitch)
             result = tile._replace(columns=args.values.columns)
             evaluate(args.stages.output, buffers, result, sums, args.sums_pitch, row_values)
 
-    def _pack(self, matrix: Any, offset: Value, out: Pointer) -> None:
-        dot = self.isa.float_dot
-        pack = Pack(self.isa, F32, dot.group, dot.channels, from_unsigned=False, to_unsigned=False)
-        side = self.isa.lanes
-        for column in loop(0, matrix.columns, dot.channels):
-            source, panel = matrix.data + (offset + column * matrix.column_stride), out + column * matrix.rows
-            # Keys are usually stored by position, so that each column is contiguous.
-            is_transposed = (matrix.row_stride == F32.size) & (matrix.column_stride != F32.size)
-            in_squares, last = jit.select(is_transposed, matrix.rows & -side, 0), matrix.columns - column - 1
-            for k in loop(0, in_squares, side):
-                for first in loop(0, dot.channels, side):  # Columns past the end repeat the last, and are never read.
-                    lines = [source + jit.minimum(first + line, last) * matrix.column_stride for line in range(side)]
-                    for row, vector in enumerate(jit.transpose([(at.view(F32) + k).load(side) for at in lines])):
-                        (panel + ((k + row) * dot.channels + first)).store(vector)
-            for k in loop(in_squares, matrix.rows):
-                pack.pack_group(
-                    source + k * matrix.row_stride, matrix.row_stride, matrix.column_stride, matrix.rows - k,
-                    matrix.columns - column, panel + k * dot.channels,
-                )  # fmt: skip
-
     def _multiply(
-        self, left: Pointer, pitch: Value, rows: Value, right: Any, packed: Pointer, out: Pointer, out_pitch: Value
+        self, left: Pointer, pitch: Value, rows: Value, right: _Panels, out: Pointer, out_pitch: Value
     ) -> None:
-        dot, adds = self.isa.float_dot, jit.constant(BOOL, 0)
-        for column in loop(0, right.columns, dot.channels):
-            panel = packed + column * right.rows
-            multiply_panel(dot, left, pitch, rows, panel, right.rows, out + column, out_pitch, adds, None)
+        dot, matrix = self.isa.float_dot, right.matrix
+        slice_rows = jit.select(right.is_new, _PACKED_ROWS, _SLICE_ROWS)
+        for k in loop(0, matrix.rows, slice_rows):
+            depth = jit.minimum(slice_rows, matrix.rows - k)
+            for column in loop(0, matrix.columns, dot.channels):
+                panel = right.packed + jit.select(right.is_reused, column * matrix.rows + k * dot.channels, 0)
+                with when(right.is_new):
+                    source = matrix.data + (right.offset + k * matrix.row_stride + column * matrix.column_stride)
+                    self._pack(matrix, source, depth, matrix.columns - column, panel)
+                multiply_panel(
+                    dot, left + k * F32.size, pitch, rows, panel, depth, out + column, out_pitch, k > 0, None
+                )
+
+    def _pack(self, matrix: Any, source: Pointer, depth: Value, columns: Value, panel: Pointer) -> None:
+        dot, side, factor = self.isa.float_dot, self.isa.lanes, matrix.factor.view(F32).load()
+        pack = Pack(self.isa, F32, dot.group, dot.channels, from_unsigned=False, to_unsigned=False)
+        # Keys are usually stored by position, so that each column is contiguous.
+        is_transposed = (matrix.row_stride == F32.size) & (matrix.column_stride != F32.size)
+        in_squares = jit.select(is_transposed, depth & -side, 0)
+        for first in loop(0, dot.channels, side):  # Columns past the end repeat the last, and are never read.
+            lines = [source + jit.minimum(first + line, columns - 1) * matrix.column_stride for line in range(side)]
+            for k in loop(0, in_squares, side):
+                for row, vector in enumerate(jit.transpose([(at.view(F32) + k).load(side) for at in lines])):
+                    (panel + ((k + row) * dot.channels + first)).store(vector * factor)
+        for k in loop(in_squares, depth):
+            line = panel + k * dot.channels
+            pack.pack_group(
+                source + k * matrix.row_stride, matrix.row_stride, matrix.column_stride, depth - k, columns, line
+            )
+            with when(factor != 1):
+                line.store(line.load(dot.channels) * factor)
 
 
-def attention_step(isa: Isa, batch: Shape, operands: tuple[View, View, View], stages: Stages, threads: int) -> Step:
+def attention_step(
+    isa: Isa, batch: Shape, operands: tuple[View, View, View], key_factor: Ref | None, stages: Stages, threads: int
+) -> Step:
     """The queries, keys and values broadcast to `batch`, and none is empty. The queries' rows are contiguous."""
     (queries, _, values), dot = operands, isa.float_dot
     heads = Axes.of(batch, [view.strides_in((*batch, *view.shape[-2:]))[:-2] for view in operands])
@@ -136,14 +162,14 @@ def attention_step(isa: Isa, batch: Shape, operands: tuple[View, View, View], st
     tile_rows = minimum(maximum(_TILE_SCORES // scores_pitch // dot.rows, 2) * dot.rows, _MAX_TILE_ROWS)
     tiles = ceil_div(rows, tile_rows)
     tile_work = minimum(rows, tile_rows) * length * (depth + width + 32)
-    head_tasks = 1 if threads == 1 else ceil_div(tiles, task_size(math.prod(batch) * tiles, tile_work, 16, threads))
+    head_tasks = ceil_div(tiles, task_size(math.prod(batch) * tiles, tile_work, 16, threads))
     sizes = _Scratch(
         depth * scores_pitch, length * sums_pitch, tile_rows * scores_pitch, tile_rows, tile_rows * sums_pitch
     )
     *starts, end = scratch_offsets(count * F32.size for count in sizes)
-    left, middle, right = (_Matrix(view.ref, *view.shape[-2:], *view.strides[-2:]) for view in operands)
+    left, middle, right = (_Matrix(view.ref, *view.shape[-2:], *view.strides[-2:], _ONE) for view in operands)
     arguments = _Arguments(
-        left, middle, right, heads, tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
+        left, middle._replace(factor=key_factor or _ONE), right, heads, tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
         scores_pitch, sums_pitch, _Scratch(*starts), stages,
     )  # fmt: skip
     products = math.prod(batch) * rows * length * (depth + width)

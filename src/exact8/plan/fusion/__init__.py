@@ -9,7 +9,7 @@ from exact8.isa import Isa
 
 from ..memory import Buffer
 from ..operations import PlanOperation
-from .attention import attention
+from .attention import attention, scaled_keys
 from .dataflow import Dataflow, Mismatch
 from .in_place import result_in_place
 from .tables import code_tables
@@ -17,6 +17,7 @@ from .tables import code_tables
 RULES: tuple[Callable[[PlanOperation, Dataflow], PlanOperation | Mismatch | None], ...] = (
     code_tables,
     attention,
+    scaled_keys,
     result_in_place,
 )
 """Each sees every operation in turn. It returns one to put in its place, or None if this is none of its business."""

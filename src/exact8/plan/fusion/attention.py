@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from exact8.kernels.matmul.attention import MAX_HEAD_BYTES
 from exact8.kernels.rows.normalization import Softmax
 from exact8.kernels.view import View
-from exact8.sizes import same_shape
+from exact8.sizes import same, same_shape
 
-from ..operations import FusedAttention, MatrixProduct, PlanOperation, RowNormalization, WeightPacking
+from ..operations import Elementwise, FusedAttention, MatrixProduct, PlanOperation, RowNormalization, WeightPacking
 from .dataflow import Dataflow, Mismatch
 
 
@@ -30,6 +32,17 @@ def attention(second: PlanOperation, flow: Dataflow) -> PlanOperation | Mismatch
         first.left, keys, values, first.stage.formula, softmax.stage.formula,
         stage=second.stage, origin=second.origin, why_float=second.why_float,
     )  # fmt: skip
+
+
+def scaled_keys(fused: PlanOperation, flow: Dataflow) -> PlanOperation | None:
+    """PyTorch exports attention with half of its scale on the keys. A decoder would copy them all for each token."""
+    if not isinstance(fused, FusedAttention) or not isinstance(scaling := flow.producer(fused.keys), Elementwise):
+        return None
+    formula = scaling.stage.formula
+    keys, factor = [term.loaded for term in formula.inputs] if formula.operation == "multiply" else (None, None)
+    if not keys or not factor or not same_shape(keys.shape, fused.keys.shape) or not same(factor.size, 1):
+        return None
+    return replace(fused, keys=keys, key_factor=factor.ref)
 
 
 def _computed_floats(product: MatrixProduct, flow: Dataflow) -> View | None:
