@@ -284,13 +284,13 @@ def test_verify_fails_on_a_mismatch(monkeypatch, capsys, fault):
 
 
 def test_verify_names_the_steps_outside_the_promise(command):
-    model = parse("""(float[4] x, bool flag) => (float[4] y, int64[1] top) <int64 axis = {0}> {
+    model = parse("""(float[4] x, bool flag) => (float[4] y, int64[1] top) <int64[4] at = {0, 0, 1, 1}> {
         top = ArgMax(x)
-        y = If(flag) <then_branch = a () => (float[4] s) { s = CumSum(x, axis) },
+        y = If(flag) <then_branch = a () => (float[4] s) { s = ScatterElements<reduction = "add">(x, at, x) },
                       else_branch = b () => (float[4] r) { r = Relu(x) }> }""")
     onnx.save(model, "sums.onnx")
     (node,) = command("verify sums.onnx --json")["outside_promise"]
-    assert "CumSum" in node
+    assert "ScatterElements" in node
     assert f"NumPy does the arithmetic of {node}" in command("verify sums.onnx")
 
 

@@ -154,7 +154,8 @@ def _load(
         loaded = LoadedModel(
             model, ports, threads, port_name=port_name, convert=checked_feed, after_packing=source.release_pages
         )
-        if loaded.engine.certain_fault and not source.is_graphdef:  # A GraphDef may hold nodes that nobody asks for.
+        # A GraphDef may hold nodes that nobody asks for, and a feed may replace an initializer that does not fit.
+        if loaded.engine.certain_fault and not (source.is_graphdef or model.overridable):
             raise loaded.engine.certain_fault
         return loaded
     except ModelError as error:

@@ -30,8 +30,8 @@ from exact8.kernels.matmul.gemm import Gemm
 from exact8.kernels.matmul.multipliers import multiplier_for
 from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
 from exact8.kernels.matmul.multipliers.short_sums import CorrectedMultiplier
-from exact8.kernels.moves import gather, transpose
-from exact8.kernels.rows import dynamic, normalization, symmetric
+from exact8.kernels.moves import gather, scatter, transpose
+from exact8.kernels.rows import dynamic, extremes, normalization, running, symmetric
 from exact8.kernels.rows.reduction import Reduce, Reduction
 from exact8.kernels.view import View
 from exact8.runtime import Ref, floats, scheduler
@@ -92,6 +92,8 @@ def every_kind(isa):
     )
     yield from (attention.Attention(isa), normalization.Softmax(isa, log=True), normalization.Normalize(isa))
     yield from (Reduce(isa, F32, Reduction.SUM), Reduce(isa, I32, Reduction.MIN))
+    yield from (extremes.FindExtreme(isa, F32, Reduction.MAX, last=True), scatter.Scatter(isa))
+    yield running.Accumulate(isa, F32, Reduction.SUM, exclusive=True, reverse=True)
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
     yield from (transpose.Transpose(isa, element) for element in (U8, I32, F32))
     yield from (symmetric.DivideRows(isa, F32, F32), probes.ReadProbe(isa))

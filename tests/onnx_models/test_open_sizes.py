@@ -39,7 +39,7 @@ def assert_like_fixed(graph, session, sizes):
     side = graph.pick("start", "end")
     feeds = {name: fenced(array, side) for name, array in graph.feeds(sizes).items()}
     actual = outcome(session, feeds)
-    is_same = actual == outcome(InferenceSession(graph.model(sizes), threads=1), feeds)
+    is_same = actual == fixed_outcome(graph.model(sizes), feeds)
     assert is_same, f"{graph.motifs} at {sizes}"
     if actual and len(actual) > 1:
         position = graph.rng.randrange(len(actual))

@@ -103,7 +103,8 @@ def test_a_size_that_the_run_computes_is_open(planned):
     ("middle", "remark"),
     [
         ("steps, places = TopK(ones, n)", "needs concrete sizes, so each new value of them is planned again"),
-        ("steps = CumSum(ones, zero)", "has NumPy compute a table for each new shape"),
+        ("steps = ReduceMean(ones)", "has NumPy compute a table for each new shape"),
+        ("steps = CumSum(ones, zero)", None),
         ("steps = Neg(ones)", None),
     ],
 )
@@ -117,8 +118,8 @@ def test_explain_names_the_node_that_each_new_shape_pays_for(rng, middle, remark
     model.check(*model.theirs())
 
 
-def test_a_mask_that_numpy_scatters_needs_one_plan(rng, planned):
-    """As exporters write assignments to slices. Only the last of the two results is needed as a table."""
+def test_a_scattered_mask_needs_one_plan(rng, planned):
+    """As exporters write assignments to slices."""
     nodes = """n = Shape(x)  count = Squeeze(n)  at = Range(zero, count, one)  places = Unsqueeze(at, last)
         part = Slice(places, first, end, first, step)  blank = ConstantOfShape<value = float[1] {0.5}>(n)
         ramp = CumSum(blank, zero)  updates = Slice(ramp, first, end, first, step)
@@ -128,10 +129,18 @@ def test_a_mask_that_numpy_scatters_needs_one_plan(rng, planned):
     for length in range(3, 30):
         model.feeds["x"] = floats(rng, length)
         model.check(*model.theirs())
-    remarks = [remark for step in model.session.explain(model.feeds) for remark in step.remarks]
-    assert len(remarks) == 1
-    assert "(ScatterND)" in remarks[0]
+    assert not any(step.remarks or step.kind == "numpy" for step in model.session.explain(model.feeds))
     assert len(planned) <= 2  # The other is for a length of 1.
+
+
+def test_the_nonzero_places_of_a_tensor_made_from_shapes_pin_nothing(rng, planned):
+    nodes = """n = Shape(x)  ones = ConstantOfShape<value = float[1] {1}>(n)  places = NonZero(ones)
+        steps = Cast<to = 1>(places)  y = Add(x, steps)"""
+    model = Model(nodes, x=floats(rng, 9))
+    for length in range(3, 30):
+        model.feeds["x"] = floats(rng, length)
+        model.check(*model.theirs())
+    assert len(planned) <= 5
 
 
 def test_explain_says_why_attention_is_not_fused(rng):
@@ -247,10 +256,10 @@ def test_packed_weights_are_freed_with_the_session(rng):
 
 def test_positions_that_cross_into_another_segment_keep_their_length_open(rng, planned):
     nodes = """n = Shape(x)  count = Squeeze(n)  positions = Range(zero, count, one)
-        r = Relu(x)  best = ArgMax(r)
+        r = Relu(x)  top, best = TopK(r, single)
         shift = Cast<to = 1>(best)  moved = Add(x, shift)  later = Shape(moved)  back = Sub(later, positions)
         steps = Cast<to = 1>(back)  y = Add(moved, steps)"""
-    model = Model(nodes, x=floats(rng, 3), zero=np.int64(0), one=np.int64(1))
+    model = Model(nodes, x=floats(rng, 3), zero=np.int64(0), one=np.int64(1), single=np.int64([1]))
     for length in range(2, 80):
         model.feeds["x"] = floats(rng, length)
         model.check(*model.theirs())

@@ -146,10 +146,14 @@ def test_a_length_outside_the_input(length):
         ({"direction": "up"}, "direction is 'up', and must be one of"),
         ({"activations": ["Sigmoid", "Tanh"]}, "it has 2 activations, and must have 3"),
         ({"activations": ["Sigmoid", "Tanh", "Mish"]}, "the activation 'Mish' is not supported"),
-        ({"hidden_size": 11}, r"W has shape \(1, 40, 7\), and must have \(1, 44, 7\)"),
         ({"clip": -1.0}, "clip is -1.0"),
     ],
 )
 def test_bad_attributes_are_refused_at_load(attributes, message):
     with pytest.raises(ModelError, match=message):
         layer("LSTM", np.random.default_rng(0), **attributes)
+
+
+def test_weights_that_do_not_fit():
+    with pytest.raises(ModelError, match=r"W has shape \(1, 40, 7\), and must have \(1, 44, 7\)"):
+        layer("LSTM", np.random.default_rng(0), hidden_size=11).ours()

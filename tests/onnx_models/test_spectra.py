@@ -84,7 +84,9 @@ def test_stft_at_any_batch_and_signal_length(length, step, width, onesided):
         x = floats(rng, batch, samples, width)
         for result, taper in zip(model.ours(x=x), (window, 1), strict=True):
             assert_close(result, np.fft.fft(frames_of(x, length, step) * taper)[..., :bins])
-            assert not onesided or not result[:, :, [0, -1], 1].any()
+            if onesided:  # An exported atan2 takes the sign of bin 0's imaginary part for the side of the cut.
+                np.testing.assert_array_equal(result[:, :, 0, 1], result[:, :, 0, 0] * np.float32(-(2.0**-64)))
+                assert not result[:, :, -1, 1].any()
     assert model.ours(x=x[:0])[0].shape == (0, *result.shape[1:])
     assert not any("numpy" in step for step in model.steps())
 

@@ -65,8 +65,6 @@ class Operator:
     only_picks: bool
     """Its results hold only elements of its inputs, and zeros."""
     host: bool
-    keeps_shape: bool
-    """For a host operator: its one result has the type and shape of its first input."""
     reads_shape_only: bool
     when: Callable[[Node], bool] | None
     unsupported: Sequence[str]
@@ -184,7 +182,7 @@ OPERATORS: dict[str, list[Operator]] = defaultdict(list)
 def operator(
     *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
     makes_codes: bool = False, keeps_codes: Quantizations = Quantizations.NONE,
-    takes_codes: Quantizations = Quantizations.NONE, only_picks: bool = False, keeps_shape: bool = False,
+    takes_codes: Quantizations = Quantizations.NONE, only_picks: bool = False,
     when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (), checks: Sequence[Check] = (),
 ) -> Callable[[Definition], Definition]:  # fmt: skip
     """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
@@ -195,7 +193,7 @@ def operator(
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         entry = Operator(
             function, inputs, attributes, elementwise, makes_codes, keeps_codes, takes_codes, only_picks, host,
-            keeps_shape, reads_shape_only, when, unsupported, checks,
+            reads_shape_only, when, unsupported, checks,
         )  # fmt: skip
         for name in names:
             OPERATORS[name].insert(0 if when else len(OPERATORS[name]), entry)

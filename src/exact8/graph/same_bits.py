@@ -14,10 +14,9 @@ from .operators.control import CONTROL_FLOW
 from .registry import operator_of
 
 _ONLY_SELECT = frozenset({"Compress", "NonZero", "TopK", "Unique"})
-_ONLY_COPY = frozenset({*CONTROL_FLOW, "MaxUnpool", "TensorScatter"})
+_ONLY_COPY = frozenset({*CONTROL_FLOW, "TensorScatter"})
 _IN_FIXED_ORDER = frozenset({"Col2Im", "Det", "TfIdfVectorizer"})
 """These round each operation as IEEE 754 does, in one order, and return `with_plain_nans`."""
-_SCATTERS = frozenset({"ScatterElements", "ScatterND"})
 
 
 def nodes_that_may_vary(graph: Graph) -> list[Node]:
@@ -26,8 +25,6 @@ def nodes_that_may_vary(graph: Graph) -> list[Node]:
 
 
 def _is_exact(node: Node) -> bool:
-    if node.op in _SCATTERS:
-        return bool(node.attributes.get("reduction", "none") == "none")
     return node.op in _ONLY_SELECT | _ONLY_COPY | _IN_FIXED_ORDER
 
 

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from exact8.numerics import Array
+from exact8.pickling import public
 
 KEY_DTYPE, KEY_SHAPE = np.dtype(np.uint64), (2,)
 
@@ -36,6 +37,7 @@ _shared = _KeySequence(None)
 _rehearsed: ContextVar[_KeySequence | None] = ContextVar("rehearsed", default=None)
 
 
+@public
 def set_seed(seed: int | None) -> None:
     """Restarts the random operators of every session, made already or not, so that the same runs give the same bits.
 

@@ -36,7 +36,7 @@ _RESULTS: dict[tuple[int | str, ...], str] = {
 _RESULTS_OF = {op: results for results, ops in _RESULTS.items() for op in ops.split()}
 _WITHOUT_ZERO_POINT = {"QuantizeLinear": "uint8", "com.microsoft.QGemm": "float32"}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-_KEEP_FIRST_SHAPE = ("CastLike", "DequantizeLinear", "QuantizeLinear")
+_KEEP_FIRST_SHAPE = ("CastLike", "CumSum", "DequantizeLinear", "QuantizeLinear", "ScatterElements", "ScatterND")
 
 Shape = tuple[int | str | None, ...]
 
@@ -93,7 +93,7 @@ class ValueTypes:
         shapes = [self[name].shape for name in node.inputs if name]
         if not shapes or not (entry := find(node)):
             return None
-        if node.op in _KEEP_FIRST_SHAPE or entry.keeps_shape or (entry.elementwise and len(shapes) == 1):
+        if node.op in _KEEP_FIRST_SHAPE or (entry.elementwise and len(shapes) == 1):
             return shapes[0]
         if None in shapes or not (entry.elementwise or node.op in ("Concat", "Slice", "Transpose")):
             return None

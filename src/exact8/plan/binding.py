@@ -128,7 +128,7 @@ class Plan:
                 table = buffer.source.function(*self._shape(buffer.source.sizes, values))
                 return np.asarray(table, buffer.dtype, order="C").reshape(shape)
         except (ValueError, MemoryError) as error:
-            raise PlanError(None if error.__cause__ else buffer.origin, str(error)) from error  # Or it names a node.
+            raise PlanError(buffer.origin, str(error)) from error
 
 
 def _without_unread_tables(arguments: list[Buffer], operations: list[PlanOperation]) -> list[Buffer]:

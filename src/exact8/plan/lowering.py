@@ -24,6 +24,7 @@ from exact8.kernels.matmul.attention import Stages, attention_step
 from exact8.kernels.matmul.gemm import gemm_step
 from exact8.kernels.matmul.operands import Activations, Planes, RightOperand
 from exact8.kernels.moves.gather import gather_step
+from exact8.kernels.moves.scatter import scatter_step
 from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.rows.dynamic import dynamic_quantize_steps
 from exact8.kernels.rows.normalization import Softmax, rows_step
@@ -170,6 +171,12 @@ def _(operation: operations.AlongAxis, how: Lowering) -> Iterator[Lowered]:
 def _(operation: operations.Gathering, how: Lowering) -> Iterator[Lowered]:
     step = gather_step(how.isa, operation.values, operation.indices, operation.out, operation.fault, how.threads)
     yield Lowered(step, "check" if operation.is_check else "gather", _float_or("integer", operation.values))
+
+
+@lower.register
+def _(operation: operations.Scattering, how: Lowering) -> Iterator[Lowered]:
+    step = scatter_step(how.isa, operation.out, operation.coordinates, operation.updates, operation.fault)
+    yield Lowered(step, "scatter", _float_or("integer", operation.out))
 
 
 @lower.register

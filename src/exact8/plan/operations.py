@@ -195,6 +195,22 @@ class Gathering(PlanOperation):
 
 
 @dataclass(eq=False)
+class Scattering(PlanOperation):
+    """Overwrites slices of a dense tensor that nothing has read yet, at dense int64 coordinates [points, axes]."""
+
+    out: View
+    coordinates: View
+    updates: Ref
+    fault: Fault
+
+    def reads(self) -> list[Ref]:
+        return [self.coordinates.ref, self.updates]
+
+    def writes(self) -> list[Ref]:
+        return [self.out.ref, self.fault.status]
+
+
+@dataclass(eq=False)
 class RangeQuantization(PlanOperation):
     """Dense values to codes, with the one scale and zero point that their range gives."""
 

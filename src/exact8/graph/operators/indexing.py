@@ -30,14 +30,20 @@ def check_element_indices(shape: Shape, indices: Shape, axis: int) -> None:
         raise ValueError(f"indices of shape {indices} do not fit data of shape {shape}")
 
 
-@operator("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Into the flattened tensor. Along the other axes, an index has its own position."""
     axis = normalize_axis(axis, x.rank)
     check_element_indices(x.shape, indices.shape, axis)
     offsets = _offsets(indices, x.shape, axis)
     for at, size in enumerate(indices.shape):
         if at != axis and not same(size, 1):
             offsets += counting(size, x.rank - 1 - at, math.prod(x.shape[at + 1 :]))
+    return offsets
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    offsets = element_offsets(x, indices, axis)
     return movement.gather(x.reshape((x.size,)), offsets, 0)
 
 

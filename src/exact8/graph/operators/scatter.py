@@ -1,4 +1,4 @@
-"""The Scatter operators, in NumPy. Updates to one element apply in order."""
+"""The Scatter operators. Updates to one element apply in order. With a reduction they run in NumPy."""
 
 from __future__ import annotations
 
@@ -7,21 +7,45 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from exact8.numerics import Array
+from exact8.numerics import Array, Shape
 from exact8.plan.memory import check_size
 
+from ..model import Node
 from ..registry import one_of, operator
-from ..tracing.tensor import INT64, normalize_axis
-from .indexing import check_element_indices
+from ..tracing import movement
+from ..tracing.tensor import INT64, Tensor, normalize_axis
+from .indexing import check_element_indices, element_offsets
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
 }  # fmt: skip
-_KNOWN_REDUCTION = one_of("reduction", ("none", "mean", *_REDUCTIONS))
+_KNOWN_REDUCTION = one_of("reduction", ("mean", *_REDUCTIONS))
 
 
-@operator("ScatterElements", host=True, keeps_shape=True, checks=[_KNOWN_REDUCTION])
-def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+def _reduces(node: Node) -> bool:
+    reduction = node.attributes.get("reduction")
+    return isinstance(reduction, str) and reduction != "none"
+
+
+def _check_coordinates(shape: Shape, indices: Shape) -> None:
+    if not indices or not 1 <= indices[-1] <= len(shape):
+        raise ValueError(f"indices of shape {indices} do not fit data of shape {shape}")
+
+
+@operator("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    _check_coordinates(x.shape, indices.shape)
+    return movement.scatter(x, indices, updates)
+
+
+@operator("ScatterElements")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    offsets = element_offsets(x, indices, axis).reshape((*indices.shape, 1))
+    return movement.scatter(x.reshape((x.size,)), offsets, updates).reshape(x.shape)
+
+
+@operator("ScatterElements", host=True, when=_reduces, checks=[_KNOWN_REDUCTION])
+def reduce_into_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str) -> Array:
     axis = normalize_axis(axis, x.ndim)
     check_element_indices(x.shape, indices.shape, axis)
     check_size(INT64, indices.shape)
@@ -30,10 +54,9 @@ def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0,
     return _scatter(x, coordinates, updates, reduction)
 
 
-@operator("ScatterND", host=True, keeps_shape=True, checks=[_KNOWN_REDUCTION])
-def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
-    if not indices.ndim or not 1 <= indices.shape[-1] <= x.ndim:
-        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+@operator("ScatterND", host=True, when=_reduces, checks=[_KNOWN_REDUCTION])
+def reduce_into_slices(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
+    _check_coordinates(x.shape, indices.shape)
     return _scatter(x, list(np.moveaxis(indices, -1, 0)), updates, reduction)
 
 
@@ -55,10 +78,7 @@ def _scatter(x: Array, coordinates: Sequence[Array], updates: Array, reduction: 
         x.copy().reshape(math.prod(outer), math.prod(inner)),
         updates.reshape(places.size, math.prod(inner)),
     )
-    if reduction == "none":
-        distinct, last = np.unique(places[::-1], return_index=True)
-        result[distinct] = slices[::-1][last]
-    elif reduction == "mean":
+    if reduction == "mean":
         distinct, groups, counts = np.unique(places, return_inverse=True, return_counts=True)
         wide, divide = (np.float64, np.divide) if x.dtype.kind == "f" else (object, np.floor_divide)
         totals = result[distinct].astype(wide)

@@ -31,7 +31,7 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
     return movement.gather(x.reshape((batch * steps, *x.shape[2:])), rows, 0)
 
 
-@operator("TensorScatter", host=True, keeps_shape=True, checks=[one_of("mode", ("linear", "circular"))])
+@operator("TensorScatter", host=True, checks=[one_of("mode", ("linear", "circular"))])
 def tensor_scatter(
     past_cache: Array, update: Array, write_indices: Array | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Array:

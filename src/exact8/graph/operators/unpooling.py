@@ -8,12 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from exact8.numerics import Array
-from exact8.plan.memory import check_size
+from exact8.plan.memory import check_shape, check_size
 
-from ..registry import operator
+from ..registry import Sizes, operator
 from ..same_bits import with_plain_nans
+from ..tracing import movement
+from ..tracing.checks import ensure
+from ..tracing.tensor import BOOL, Tensor, apply
 from ..tracing.windows import slides_of
-from .scatter import scatter_nd
 from .shape import integers
 
 _PLANES = (slice(None), slice(None))
@@ -44,19 +46,18 @@ def columns_to_image(
     return with_plain_nans(image[(*_PLANES, *inner)])
 
 
-@operator("MaxUnpool", host=True)
+@operator("MaxUnpool")
 def max_unpool(
-    x: Array, indices: Array, output_shape: Array | None = None, *, kernel_shape: Sequence[int],
+    x: Tensor, indices: Tensor, output_shape: Sizes | None = None, *, kernel_shape: Sequence[int],
     pads: Sequence[int] = (), strides: Sequence[int] = (),
-) -> Array:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """The indices count the elements of the whole result. Of several that are equal, the last wins."""
     slides = slides_of(x.shape, kernel_shape, strides, (), pads)
     sides = [(n - 1) * each.stride + each.taps - sum(each.padding) for each, n in zip(slides, x.shape[2:], strict=True)]
     shape = (*x.shape[:2], *sides) if output_shape is None else tuple(integers("output_shape", output_shape))
-    if indices.shape != x.shape or len(shape) != x.ndim:
+    if indices.shape != x.shape or len(shape) != x.rank:
         raise ValueError(f"indices of shape {indices.shape} and a result of shape {shape} do not fit shape {x.shape}")
-    check_size(x.dtype, shape)
-    if (indices < 0).any():
-        raise IndexError(f"it has the negative index {indices.min()}")
-    zeros = np.broadcast_to(np.zeros((), x.dtype), math.prod(shape))
-    return scatter_nd(zeros, indices.reshape(x.size, 1), x.reshape(x.size)).reshape(shape)
+    check_shape(shape)
+    ensure(apply("greater_equal", indices, 0, dtype=BOOL), "it has a negative index")
+    zeros = Tensor.constant(0, x.dtype).broadcast_to((math.prod(shape),))
+    return movement.scatter(zeros, indices.reshape((x.size, 1)), x.reshape((x.size,))).reshape(shape)

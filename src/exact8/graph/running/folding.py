@@ -21,7 +21,6 @@ from ..tracing import size_arithmetic
 from ..tracing.quantized import dequantized_bound
 from ..tracing.tensor import Tensor
 from ..tracing.trace import ModelResources
-from .replay import CallResult, Replay, ReplayOperand, operand_for
 
 _SHAPE_LIKE = 32
 """Constants up to this size are compared by content, and larger ones by identity."""
@@ -58,37 +57,15 @@ class Folder:
         return values
 
     def _trace(self, call: Call, operands: list[Tensor | None]) -> Sequence[Tensor]:
-        results: list[Tensor] | None = None
-        deferred = _DeferredCall(self, call, operands)
-        if any(x and x.value is None for x in operands):
-            # An operator may treat a static number specially, and `evaluate` would not.
-            given = [Tensor.constant(x.value) if x and x.value is not None and x.size == 1 else x for x in operands]
-            results = self._tabulate(deferred) if call.operator.host else [x.plain() for x in call.trace(given)]
-        if results is None:
+        if call.operator.host or all(not x or x.value is not None for x in operands):
             return list(map(Tensor.constant, self.evaluate(call, operands)))
+        # An operator may treat a static number specially, and `evaluate` would not.
+        given = [Tensor.constant(x.value) if x and x.value is not None and x.size == 1 else x for x in operands]
+        results, deferred = [x.plain() for x in call.trace(given)], _DeferredCall(self, call, operands)
         for position, tensor in enumerate(results):
             if tensor.elements is None and not tensor.follows_from_sizes:
                 tensor.follows_from_sizes, tensor.derivation = True, _Derivation(deferred, position)
         return results
-
-    def _tabulate(self, last: _DeferredCall) -> list[Tensor] | None:
-        """The result of a NumPy operator as a table. None unless its shape is known, and only sizes lead to it."""
-        like, sizes, replay = last.operands[0], list[int](), Replay(self._resources)
-        if like is None or not last.call.operator.keeps_shape:
-            return None
-        numbers = {deferred: number for number, deferred in enumerate(last.with_sources())}
-        for deferred in numbers:
-            operands: list[ReplayOperand] = []
-            for x in deferred.operands:
-                if x is None or x.elements is not None:
-                    operands.append(operand_for(x, sizes) if x else None)
-                elif isinstance(x.derivation, _Derivation):
-                    operands.append(CallResult(numbers[x.derivation.source], x.derivation.position))
-                else:
-                    return None
-            replay.calls.append((deferred.call, operands))
-        with _already_blamed():
-            return [Tensor.table(like.dtype, like.shape, replay, *sizes)]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from exact8.kernels.view import View, inverse
 from exact8.numerics import Shape
 from exact8.plan.layout import is_identity
 from exact8.plan.memory import check_shape, check_size
-from exact8.plan.operations import Gathering
+from exact8.plan.operations import Gathering, Scattering
 from exact8.sizes import is_open, same, surely_at_least
 
 from .quantized import Dequantized, same_quantization
@@ -110,3 +110,19 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     # In the result's axes, the gathered one has become as many as the indices have.
     moved = [range(a, a + indices.rank) if a == axis else [a + (indices.rank - 1) * (a > axis)] for a in order]
     return Tensor.of(out.transpose(inverse([each for axes in moved for each in axes])))
+
+
+def scatter(x: Tensor, coordinates: Tensor, updates: Tensor) -> Tensor:
+    """A copy with other slices at these coordinates, which lie along the last axis. Of equal ones, the last wins."""
+    trace, (*points, axes) = Trace.current(), coordinates.shape
+    shape = (*points, *x.shape[axes:])
+    if coordinates.dtype.kind != "i":
+        raise TypeError(f"indices must be signed integers, not {coordinates.dtype}")
+    if (updates.dtype, updates.shape) != (x.dtype, shape):
+        raise ValueError(f"updates must be {x.dtype} of shape {shape}, not {updates.dtype} of shape {updates.shape}")
+    out, x = trace.allocate(x.dtype, x.shape), x.plain()
+    x.settle()  # Or its other readers would find it in `out`.
+    x.store_in(out)
+    rows = View.dense(coordinates.to(INT64).dense().ref, INT64, (math.prod(points), int(axes)))
+    trace.add(Scattering(out, rows, updates.plain().dense().ref, trace.new_fault()))
+    return Tensor.of(out)

@@ -167,9 +167,12 @@ def attention_step(
         depth * scores_pitch, length * sums_pitch, tile_rows * scores_pitch, tile_rows, tile_rows * sums_pitch
     )
     *starts, end = scratch_offsets(count * F32.size for count in sizes)
-    left, middle, right = (_Matrix(view.ref, *view.shape[-2:], *view.strides[-2:], _ONE) for view in operands)
+    left, middle, right = (
+        _Matrix(view.ref, view.shape[-2], view.shape[-1], view.strides[-2], view.strides[-1], factor)
+        for view, factor in zip(operands, (_ONE, key_factor or _ONE, _ONE), strict=True)
+    )
     arguments = _Arguments(
-        left, middle._replace(factor=key_factor or _ONE), right, heads, tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
+        left, middle, right, heads, tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
         scores_pitch, sums_pitch, _Scratch(*starts), stages,
     )  # fmt: skip
     products = math.prod(batch) * rows * length * (depth + width)

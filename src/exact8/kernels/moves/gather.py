@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
@@ -35,21 +35,23 @@ class _Arguments(NamedTuple):
     fault: Fault
 
 
+def checked_index(given: Value, length: Value, fault: Any) -> tuple[Value, Value]:
+    """The index, and whether it is in range. A negative one counts from the end. A bad one is reported, and is 0."""
+    index, status = jit.select(given < 0, given + length, given), fault.status.view(I64)
+    is_inside = index.to(U64) < length.to(U64)
+    with when(~is_inside), when(status.compare_and_swap(0, fault.code)):
+        status[1], status[2] = given, length
+    return jit.select(is_inside, index, 0), is_inside
+
+
 @dataclass(frozen=True)
 class Gather(IsaKernel):
-    """A negative index counts from the end. One out of range is reported, and read as 0."""
-
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
-        first, status = task * args.task_items, args.fault.status.view(I64)
+        first = task * args.task_items
         outer, position = Var(first // args.index_count), Var(first % args.index_count)
         for item in loop(first, jit.minimum(args.items, first + args.task_items)):
-            given = args.indices.view(I64)[position]
-            index = Var(jit.select(given < 0, given + args.length, given))
-            with when(index.to(U64) >= args.length.to(U64)):
-                with when(status.compare_and_swap(0, args.fault.code)):
-                    status[1], status[2] = given, args.length
-                index.set(0)
+            index, _ = checked_index(args.indices.view(I64)[position], args.length, args.fault)
             source = args.input + (outer * args.length + index) * args.slice_bytes
             copy_bytes(self.isa, args.output + item * args.slice_bytes, args.slice_bytes, source)
             position += 1
