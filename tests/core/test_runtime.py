@@ -4,11 +4,13 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support import THREADS, assert_same, run_python
 
+import exact8
 from exact8 import jit
-from exact8.runtime import cgroups, pool, resolve_threads
+from exact8.runtime import cgroups, pool, resolve_threads, scheduler
 
 from .cases import EXAMPLES, example
 
@@ -126,3 +128,20 @@ def test_cgroup_quotas(tmp_path, membership, files, quotas):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cgroups.cpu_quotas(tmp_path)) == quotas
+
+
+def test_a_worker_stays_until_the_run_ends():
+    """Nothing would wake it for the steps that follow a long one."""
+    state, work = pool._new_state(), jit.function(scheduler.WorkerLoop(jit.host_architecture()))
+    state[scheduler._WANTED_THREADS] = 2
+    work(state.ctypes.data, 2, 10, True)
+    work(state.ctypes.data, 1, 10, False)
+    worker = threading.Thread(target=work, args=(state.ctypes.data, 1, 10, True), daemon=True)
+    worker.start()
+    worker.join(0.05)
+    assert worker.is_alive()
+    state[scheduler._WANTED_THREADS] = 0
+    worker.join()
+
+    exact8.matmul(np.ones((300, 300), np.uint8), np.ones((300, 300), np.int8), threads=2)
+    assert pool.POOL._state[scheduler._WANTED_THREADS] == 0

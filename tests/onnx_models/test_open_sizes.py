@@ -29,6 +29,14 @@ def outcome(session, feeds, names=None):
         return None
 
 
+def fixed_outcome(model, feeds):
+    """With fixed sizes, a model that cannot run is usually refused at load."""
+    try:
+        return outcome(InferenceSession(model, threads=1), feeds)
+    except ModelError:
+        return None
+
+
 def latest_plans(session):
     """Of each segment, the one that was bound last."""
     return [list(segment._bindings.values())[-1][0].plan for segment in segments_of(session)]
@@ -126,10 +134,10 @@ def check_text(inputs, body, all_sizes):
     """Returns the plans of the first segment, one for each run."""
     session, plans = InferenceSession(model_of(inputs, body), threads=2), []
     for sizes in all_sizes:
-        fixed = InferenceSession(model_of(inputs, body, sizes), threads=1)
-        feeds = {port.name: RNG.standard_normal(port.shape, np.float32) for port in fixed.get_inputs()}
+        shapes = {port.name: [sizes.get(size, size) for size in port.shape] for port in session.get_inputs()}
+        feeds = {name: RNG.standard_normal(shape, np.float32) for name, shape in shapes.items()}
         actual = outcome(session, feeds)
-        is_same = actual == outcome(fixed, feeds)
+        is_same = actual == fixed_outcome(model_of(inputs, body, sizes), feeds)
         assert is_same, sizes
         plans.append(actual and latest_plans(session)[0])
     return plans

@@ -71,10 +71,8 @@ class Pool:
             patience = _spins_in(_SPIN_SECONDS)
             for thread in range(len(self._alarms) + 1, workers + 1):
                 alarm = SimpleQueue[None]()
-                # A worker without a CPU of its own would spin on one that has work to do.
-                spins = patience if thread < usable_cpus() else patience // 50 + 1
                 worker = threading.Thread(
-                    target=self._work, args=(thread, spins, alarm), name=f"exact8-{thread}", daemon=True
+                    target=self._work, args=(thread, patience, alarm), name=f"exact8-{thread}", daemon=True
                 )
                 try:
                     worker.start()
@@ -84,9 +82,11 @@ class Pool:
 
     def _work(self, thread: int, patience: int, alarm: SimpleQueue[None]) -> None:
         work = jit.function(WorkerLoop(jit.host_architecture()))
+        # A worker without a CPU of its own would spin on one that has work to do.
+        has_cpu = thread < usable_cpus()
         while True:
             _wait(alarm)
-            work(self.address, thread, patience)
+            work(self.address, thread, patience if has_cpu else patience // 50 + 1, has_cpu)
 
 
 def _wait(alarm: SimpleQueue[None]) -> None:
@@ -106,7 +106,7 @@ def _spins_in(seconds: float) -> int:
     timings = []
     for _ in range(3):
         start = time.perf_counter()
-        work(idle_state.ctypes.data, 1, _CALIBRATION_SPINS)
+        work(idle_state.ctypes.data, 1, _CALIBRATION_SPINS, False)
         timings.append(time.perf_counter() - start)
     return max(_CALIBRATION_SPINS, int(_CALIBRATION_SPINS * seconds / max(min(timings), 1e-7)))
 

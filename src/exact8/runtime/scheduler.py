@@ -30,6 +30,8 @@ MAX_TASKS = (1 << 24) - 1
 # The pool's state, in words. What different threads write is two cache lines apart, as lines load in pairs.
 _APART = 2 * CACHE_LINE // 8
 _BUSY, _UNFINISHED, _EPOCH, _QUEUES = (index * _APART for index in range(4))
+_WANTED_THREADS = _BUSY + 1
+"""Summed over the programs that are running."""
 _THREADS, _TASK, _ARGUMENTS, _BUFFERS, _SCRATCH, _SCRATCH_STRIDE, _FIRST_TASK = range(_EPOCH + 1, _EPOCH + 8)
 STATE_WORDS = _QUEUES + MAX_THREADS * _APART
 
@@ -87,7 +89,11 @@ class RunProgram(_SchedulerKernel):
         for index in loop(0, program.temporary_count):
             (buffers + ~index).store_pointer(read(_Place, program.temporary_places, buffers, index).address)
         interpreter = read(InterpreterRecord, program.interpreter, given)
-        with watching_without_gil(self.architecture, interpreter) as watch, default_float_control(self.architecture):
+        with (
+            watching_without_gil(self.architecture, interpreter) as watch,
+            default_float_control(self.architecture),
+            _wanting_threads(state, program.threads),
+        ):
             for index in _watched_loop(program.step_count, watch):
                 step = read(StepRecord, program.steps, buffers, index)
                 has_body = step.body_count > 0
@@ -132,9 +138,12 @@ class RunProgram(_SchedulerKernel):
 
 @dataclass(frozen=True)
 class WorkerLoop(_SchedulerKernel):
-    """A worker's loop. It returns after `patience` spins in a row with no step that it may join."""
+    """A worker's loop. It returns after `patience` spins in a row with no step that it may join.
 
-    def emit(self, pool: Pointer, thread: Value, patience: Value) -> None:
+    Only the start of a run wakes it again. So if it `sees_runs_out`, it stays through their long or serial steps.
+    """
+
+    def emit(self, pool: Pointer, thread: Value, patience: Value, sees_runs_out: Value) -> None:
         state = pool.view(I64)
         seen, idle = Var(-1), Var(0)
         with default_float_control(self.architecture):
@@ -148,6 +157,17 @@ class WorkerLoop(_SchedulerKernel):
                         idle.set(0)
                 cpu.spin_hint(self.architecture)
                 idle += 1
+                with when((idle == patience) & (sees_runs_out != 0)):
+                    idle.set(jit.select(thread < (state + _WANTED_THREADS).load_acquire(), 0, idle))
+
+
+@contextlib.contextmanager
+def _wanting_threads(state: Pointer, threads: Value) -> Iterator[None]:
+    with when(threads > 1):
+        (state + _WANTED_THREADS).atomic_add(threads)
+    yield
+    with when(threads > 1):
+        (state + _WANTED_THREADS).atomic_add(-threads)
 
 
 def _watched_loop(count: Value, watch: Watch) -> Iterator[Value]:

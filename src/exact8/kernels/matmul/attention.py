@@ -31,6 +31,7 @@ MAX_HEAD_BYTES = 4 << 20
 """Of one head's keys and values, which each thread packs for itself."""
 
 _TILE_SCORES, _MAX_TILE_ROWS = 3072, 48
+# Along the sums, a piece that is being packed and one that is only read. Both stay in the first-level cache.
 _PACKED_ROWS, _SLICE_ROWS = 64, 256
 _ONE = Ref.to(np.ones(1, np.float32))
 
