@@ -143,5 +143,6 @@ def test_a_worker_stays_until_the_run_ends():
     state[scheduler._WANTED_THREADS] = 0
     worker.join()
 
-    exact8.matmul(np.ones((300, 300), np.uint8), np.ones((300, 300), np.int8), threads=2)
+    codes = np.ones((300, 300), np.int8)
+    exact8.MatMul().configure(codes, codes).run(codes, threads=2)
     assert pool.POOL._state[scheduler._WANTED_THREADS] == 0
