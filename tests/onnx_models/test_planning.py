@@ -264,3 +264,15 @@ def test_positions_that_cross_into_another_segment_keep_their_length_open(rng, p
         model.feeds["x"] = floats(rng, length)
         model.check(*model.theirs())
     assert len([example for example in planned if example.values]) == 2  # Until they are seen to vary, and after.
+
+
+@pytest.mark.parametrize("rank", [5, 10])
+def test_open_sizes_that_might_be_too_large_do_not_refuse_a_model(rng, little_memory, rank):
+    """The example that is planned at load has long sides."""
+    x = floats(rng, *[2] * rank)
+    Model("y = Neg(x)", x=x).check(-x)
+
+
+def test_fixed_sizes_that_are_too_large_are_refused_at_load(little_memory):
+    with pytest.raises(ModelError, match=r"shape \(9000, 9000\) is too large"):
+        InferenceSession(parsed("main (float[9000, 9000] x) => (float[] y) { y = Neg(x) }"))

@@ -11,7 +11,7 @@ import numpy as np
 from exact8.isa import Isa
 from exact8.numerics import Array, DType, Shape
 from exact8.runtime import BoundProgram, Program, argument
-from exact8.sizes import SizeFunction, example_of
+from exact8.sizes import SizeFunction, example_of, is_open
 
 from .form import Form
 from .fusion import fuse
@@ -59,7 +59,11 @@ class Plan:
         self._stored = [form.temporaries[index] for index in sorted(used - placed.keys())]
         self._stored += [buffer for buffer in self.arguments if not is_input(buffer)]
         for buffer in self._stored:  # First, or a size past int64 would fail with a poorer message.
-            _check_stored(buffer, tuple(map(example_of, buffer.shape)))
+            try:
+                _check_stored(buffer, tuple(map(example_of, buffer.shape)))
+            except PlanError:
+                scope.was_shown |= is_open(*buffer.shape)
+                raise
 
         self.labels: list[Label] = []
         steps, how = [], Lowering(isa, threads)
