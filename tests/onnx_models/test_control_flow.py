@@ -1,10 +1,13 @@
 """Loop and Scan against ONNX Runtime."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from text_models import Model, floats
 
 from exact8 import ModelError
+from exact8.plan import memory
 
 RNG = np.random.default_rng(0)
 DOUBLING = """body = b (int64 i, bool go, float[n] v) => (bool more, float[n] next, float[n] seen, int64 count) {
@@ -93,7 +96,7 @@ def test_a_stacked_output_that_changes_its_shape():
     nodes = """y, all = Loop(trips, "", x)
     <body = b (int64 i, bool go, float[n] v) => (bool m, float[k] w, float[k] s) {
         m = Identity(go)  w = Concat<axis = 0>(v, v)  s = Neg(w) }>"""
-    with pytest.raises(ModelError, match=r"\(Loop\): 's' changes its shape from \(4,\) to \(8,\)"):
+    with pytest.raises(ModelError, match=r"\(Loop\): 's' changes from float32 of shape \(4,\) to .* \(8,\)"):
         Model(nodes, x=floats(RNG, 2), trips=2, outputs="y all").ours()
 
 
@@ -109,3 +112,48 @@ def test_a_stacked_output_that_changes_its_shape():
 def test_a_body_that_does_not_fit_is_refused_at_load(node, message):
     with pytest.raises(ModelError, match=message):
         Model(f"y = {node} body = b (float p, float q, float r) => (float s) {{ s = Neg(r) }}>", x=floats(RNG, 2))
+
+
+def test_an_if_with_a_second_input_is_refused_at_load():
+    branch = "() => (float[2] a) { a = Neg(x) }"
+    with pytest.raises(ModelError, match=r"\(If\): it has 2 inputs, and must have 1"):
+        Model(f"y = If(flag, x) <then_branch = t {branch}, else_branch = e {branch}>", x=floats(RNG, 2), flag=True)
+
+
+class LateFlag:
+    """Run options that ask for a stop from their hundredth reading on."""
+
+    readings = 0
+
+    @property
+    def terminate(self):
+        self.readings += 1
+        return self.readings >= 100
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'y = Loop(trips, "", x) <body = b (int64 i, bool go, float[n] v) => (bool go, float[n] v) {}>',
+        "y = Scan(x, x) <num_scan_inputs = 1, body = b (float[n] v, float each) => (float[n] v) {}>",
+        " ".join(f"x{'i' * (at + 1)} = Compress(x{'i' * at}, all)" for at in range(120)) + f" y = Unique(x{'i' * 120})",
+    ],
+    ids=["loop", "scan", "numpy"],
+)
+def test_terminate_stops_a_run_that_has_no_kernels(nodes):
+    model = Model(nodes, x=floats(RNG, 1000), trips=1000, all=np.ones(1000, bool))
+    with pytest.raises(ModelError, match="terminate"):
+        model.session.run(None, model.feeds, LateFlag())
+
+
+def test_an_endless_loop_keeps_its_small_outputs_within_the_limit_on_memory(monkeypatch):
+    model = Model('y = Loop(x, "") <body = b (int64 i, bool go) => (bool go, int64 i) {}>', x=3)
+    model.check(np.arange(3), peer=False)  # ONNX Runtime stacks one buffer that it keeps changing.
+    monkeypatch.setattr(memory, "MAX_BYTES", 1 << 16)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ModelError, match="too large for this machine's memory"):
+            model.ours(x=np.array(2**62))
+        assert tracemalloc.get_traced_memory()[1] < 4 << 16
+    finally:
+        tracemalloc.stop()

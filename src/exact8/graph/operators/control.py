@@ -46,23 +46,30 @@ def if_(condition: Array, *captured: Array, then_branch: Subgraph, else_branch: 
 
 
 class _Stack:
-    """What each round gives for one output."""
+    """What each round gives for one output. It is one array, so that the limit on its size counts all it holds."""
 
     def __init__(self, port: Port) -> None:
-        self._port, self._rounds = port, list[Array]()
+        self._port, self._count = port, 0
+        self._room: Array = np.empty(0)
 
     def add(self, value: Array) -> None:
-        first = self._rounds[0] if self._rounds else value
-        if (value.dtype, value.shape) != (first.dtype, first.shape):
-            raise ValueError(f"{quoted(self._port.name)} changes its shape from {first.shape} to {value.shape}")
-        if not (count := len(self._rounds)) & (count + 1):
-            check_size(value.dtype, (2 * count + 1, *value.shape))
-        self._rounds.append(value)
+        room, count = self._room, self._count
+        if count and (value.dtype, value.shape) != (room.dtype, room.shape[1:]):
+            before, after = f"{room.dtype} of shape {room.shape[1:]}", f"{value.dtype} of shape {value.shape}"
+            raise ValueError(f"{quoted(self._port.name)} changes from {before} to {after}")
+        if count == len(room):
+            check_size(value.dtype, shape := (2 * count + 1, *value.shape))
+            self._room = np.empty(shape, value.dtype)
+            if count:
+                self._room[:count] = room
+        self._room[count] = value
+        self._count += 1
 
     def along(self, axis: int = 0, *, reverse: bool = False) -> Array:
         """After no round, the sizes that the file leaves open are 0."""
-        if self._rounds:
-            return np.stack(self._rounds[:: -1 if reverse else 1], normalize_axis(axis, self._rounds[0].ndim + 1))
+        if self._count:
+            rounds = self._room[: self._count][:: -1 if reverse else 1]
+            return np.moveaxis(rounds, 0, normalize_axis(axis, rounds.ndim)).copy()
         shape = [size if isinstance(size, int) else 0 for size in self._port.shape or ()]
         shape.insert(normalize_axis(axis, len(shape) + 1), 0)
         return np.empty(shape, self._port.dtype or FLOAT32)
@@ -115,7 +122,7 @@ def subgraphs_of(node: Node) -> dict[str, Graph]:
 
 def subgraph_problems(node: Node) -> list[str]:
     """Where a node, whose attributes have the right types, does not fit its subgraphs."""
-    found = []
+    found = [f"it has {len(node.inputs)} inputs, and must have 1"] if node.op == "If" and len(node.inputs) > 1 else []
     for name, graph in subgraphs_of(node).items():
         inputs, least_outputs = _needs(node)
         if len(graph.inputs) != inputs:

@@ -12,9 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from exact8.isa import current_isa
-from exact8.numerics import Array, Shape
+from exact8.numerics import Array
 from exact8.plan.binding import PlanError
 from exact8.runtime import default_floats
+from exact8.runtime.stopping import current_flag, raise_if_set
 
 from .. import operators  # noqa: F401  Fills the registry.
 from ..calls import Call, blame
@@ -26,6 +27,7 @@ from ..registry import find
 from ..seeds import rehearsal
 from ..tracing.trace import ModelResources
 from .explain import StepReport, Timeline, report
+from .guesses import example_for, like_input
 from .roofline import Roofline
 from .segments import Segment, only_for, split
 from .signature import Declaration, Example
@@ -36,8 +38,6 @@ KEPT_SELECTIONS = 16
 
 _MAX_PROBLEMS_SHOWN = 20
 _EXPLAIN_RUNS = 5
-# An example to plan with at load. It decides only which side of each guard is planned first.
-_EXAMPLE_BATCH, _EXAMPLE_LENGTH, _EXAMPLE_SIDE = 2, 64, 224
 
 
 class Engine:
@@ -67,7 +67,7 @@ class Engine:
             return whole if outputs == everything else variants_of(only_for(outputs, segments, graph))
 
         self._declarations, self._whole, self._selection = declarations, whole, selection
-        example = _example_for(segments[0], graph) if whole else None
+        example = example_for(segments[0], graph) if whole else None
         self.certain_fault = whole[0].prepare(example) if example else None
         """What every run for all outputs would raise, if planning has shown that."""
 
@@ -118,6 +118,7 @@ class Engine:
         return arrays, fresh
 
     def _run_on_host(self, call: Call, arrays: dict[str, Array], fresh: set[str], timeline: Timeline | None) -> None:
+        _stop_if_asked()
         node, constants = call.node, self._graph.constants
         if timeline is not None:
             call = _recording(node, branch := Timeline())
@@ -138,7 +139,7 @@ class Engine:
                 arrays[name] = value
                 if name not in self._declarations:
                     like = self._declarations.get(node.inputs[0])
-                    self._declarations[name] = _like_input(value.shape, np.shape(inputs[0]), like)  # type: ignore[arg-type]
+                    self._declarations[name] = like_input(value.shape, np.shape(inputs[0]), like)  # type: ignore[arg-type]
         if timeline is not None:
             timeline.add_host_call(node, time.perf_counter() - start, branch)
 
@@ -171,6 +172,7 @@ class _Subgraph(Engine):
         self._prepare(replace(graph, constants=inherited | graph.constants, inputs=inputs), resources, declarations)
 
     def __call__(self, *given: Array) -> list[Array]:
+        _stop_if_asked()
         feeds = {name: np.asarray(array, order="C") for name, array in zip(self._fed, given, strict=True)}
         arrays, fresh = self._compute(feeds, self._whole, self.timeline)
         return [feeds[name] if name in feeds else self._own(name, arrays, fresh) for name in self._names]
@@ -179,6 +181,12 @@ class _Subgraph(Engine):
         twin = copy.copy(self)
         twin.timeline = timeline
         return twin
+
+
+def _stop_if_asked() -> None:
+    """Programs read the flag themselves, but a loop or a row of NumPy operators may run none."""
+    if (flag := current_flag.get()) is not None:
+        raise_if_set(flag)
 
 
 def _recording(node: Node, timeline: Timeline) -> Call:
@@ -199,28 +207,6 @@ def _with_engines(
     engines = {name: _Subgraph(graph, outer, captured, resources, declarations) for name, graph in graphs.items()}
     left_out = [""] * (max(len(graph.inputs) for graph in graphs.values()) - len(node.inputs))
     return replace(node, inputs=[*node.inputs, *left_out, *captured], attributes=node.attributes | engines)
-
-
-def _like_input(shape: Shape, input_shape: Shape, declared: Declaration | None) -> Declaration:
-    """For the result of a NumPy operator. An axis that has its input's size is taken for that axis."""
-    own = zip(input_shape, declared or input_shape, strict=False)
-    inherited = [name if size == result else None for (size, name), result in zip(own, shape, strict=False)]
-    return (*inherited, *[None] * (len(shape) - len(inherited)))
-
-
-def _example_for(segment: Segment, graph: Graph) -> Example | None:
-    ports = {port.name: port for port in graph.inputs if port.dtype and port.shape is not None}
-    if segment.value_inputs or not all(name in ports for name in segment.inputs):
-        return None
-    return Example(tuple((np.dtype(ports[name].dtype), _example_shape(ports[name])) for name in segment.inputs))
-
-
-def _example_shape(port: Port) -> Shape:
-    declared = port.shape or ()
-    other = _EXAMPLE_SIDE if len(declared) > 3 else _EXAMPLE_LENGTH
-    return tuple(
-        size if isinstance(size, int) else other if axis else _EXAMPLE_BATCH for axis, size in enumerate(declared)
-    )
 
 
 def check_support(graph: Graph) -> None:
