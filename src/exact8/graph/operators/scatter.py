@@ -28,7 +28,7 @@ def _reduces(node: Node) -> bool:
 
 
 def _check_coordinates(shape: Shape, indices: Shape) -> None:
-    if not indices or not 1 <= indices[-1] <= len(shape):
+    if not indices or indices[-1] > len(shape):
         raise ValueError(f"indices of shape {indices} do not fit data of shape {shape}")
 
 
@@ -57,6 +57,9 @@ def reduce_into_elements(x: Array, indices: Array, updates: Array, *, axis: int 
 @operator("ScatterND", host=True, when=_reduces, checks=[_KNOWN_REDUCTION])
 def reduce_into_slices(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
     _check_coordinates(x.shape, indices.shape)
+    if not indices.shape[-1]:  # Each update is of the whole tensor.
+        everywhere = np.broadcast_to(np.int64(0), indices.shape[:-1])
+        return _scatter(x[None], [everywhere], updates, reduction).reshape(x.shape)
     return _scatter(x, list(np.moveaxis(indices, -1, 0)), updates, reduction)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from exact8.kernels.view import View, inverse
-from exact8.numerics import Shape
+from exact8.numerics import Array, Shape
 from exact8.plan.layout import is_identity
 from exact8.plan.memory import check_shape, check_size
 from exact8.plan.operations import Gathering, Scattering
@@ -78,6 +78,12 @@ def _joint_order(parts: Sequence[Tensor], axis: int) -> tuple[Sequence[int], boo
     return max(parts, key=lambda x: x.size).order_for_growing([axis]), True
 
 
+def _check_indices(indices: Array, length: int) -> None:
+    for index in (int(indices.min()), int(indices.max())):
+        if not -length <= index < length:
+            raise IndexError(f"an axis of length {length} has no index {index}")
+
+
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """As `numpy.take`. Indices that are known only during a run are checked then."""
     if indices.dtype.kind not in "iu":
@@ -89,15 +95,13 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if not length and indices.size:
         raise IndexError("an axis of length 0 has no indices")
     if (positions := indices.value) is not None and indices.size:
-        for index in {int(positions.min()), int(positions.max())}:
-            if not -length <= index < length:
-                raise IndexError(f"an axis of length {length} has no index {index}")
+        _check_indices(positions, length)
         if x.value is not None:
             check_size(x.dtype, shape)
         if x.value is not None or (x.sizes is not None and math.prod(shape) <= MAX_ELEMENTS):
             return Tensor.rearranging(lambda array: np.take(array, positions, axis), x)
         if indices.shape == ():
-            start = index + length if index < 0 else index
+            start = index + length if (index := int(positions)) < 0 else index
             return x.along(axis, slice(start, start + 1)).reshape(shape)
 
     trace, order = Trace.current(), list(x.plain().order_for_growing([] if same(indices.size, 1) else [axis]))
@@ -120,6 +124,10 @@ def scatter(x: Tensor, coordinates: Tensor, updates: Tensor) -> Tensor:
         raise TypeError(f"indices must be signed integers, not {coordinates.dtype}")
     if (updates.dtype, updates.shape) != (x.dtype, shape):
         raise ValueError(f"updates must be {x.dtype} of shape {shape}, not {updates.dtype} of shape {updates.shape}")
+    if coordinates.value is not None and coordinates.size:
+        for axis, length in enumerate(x.shape[:axes]):
+            if not is_open(length):  # The kernel checks the others, which needs no guard.
+                _check_indices(coordinates.value[..., axis], length)
     out, x = trace.allocate(x.dtype, x.shape), x.plain()
     x.settle()  # Or its other readers would find it in `out`.
     x.store_in(out)
