@@ -509,7 +509,7 @@ def masked_scores(g, x):
 
 
 @motif
-def numpy_operator(g, x):
+def along_axis(g, x):
     x, axis = g.sometimes_quantized(x), g.any_axis(x)
     match g.rng.randrange(3):
         case 0:
@@ -518,6 +518,36 @@ def numpy_operator(g, x):
             return g.op(x.dims, "Mul", x, g.node("Cast", g.node("ArgMax", x, axis=axis), to=FLOAT))
     count = g.node("Min", g.size(x, axis), [4])
     return g.op(x.dims_with(axis, like()), "Neg", g.node("TopK", x, count, axis=axis, outputs=2)[0])
+
+
+@motif
+def recurrent(g, x):
+    """With lengths and a first state that follow from the elements."""
+    x, hidden, layout = g.sometimes_quantized(g.sequence(x)), g.pick(1, 5, 16), g.pick(0, 1)
+    (op, gates), direction = g.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4)), g.pick("forward", "reverse", "bidirectional")
+    directions, width = 1 + (direction == "bidirectional"), gates * hidden
+    weights = [g.pick(g.floats, g.weights)(directions, width, depth) for depth in (x.dims[2], hidden)]
+    flags = g.node("Cast", g.node("Greater", g.node("ReduceSum", x, [2], keepdims=0), 0.0), to=INT32)
+    lengths = g.node("ReduceSum", flags, [layout], keepdims=0)
+    state = g.floats(1, directions, hidden) if layout else g.floats(directions, 1, hidden)
+    state = g.node("Mul", g.node("ReduceSum", x, [layout, 2]), state)
+    optional = g.pick("", g.floats(directions, 2 * width)), g.pick("", lengths), g.pick("", state)
+    settings = {"hidden_size": hidden, "direction": direction, "layout": layout}
+    settings |= {"linear_before_reset": g.pick(0, 1)} if op == "GRU" else {}
+    y, last = g.node(op, x, *weights, *optional, outputs=2, **settings)
+    dims = (x.dims[0], x.dims[1], directions, hidden) if layout else (x.dims[0], directions, x.dims[1], hidden)
+    return g.op(dims, "Sub", y, g.node("Unsqueeze", last, [layout]))
+
+
+@motif
+def scatter(g, x):
+    """An assignment to every second slice, or to slices that an input chooses."""
+    x = g.sometimes_quantized(g.shuffled(x))
+    places = g.node("Range", 0, g.length(x, 0), 2) if g.chance() else g.input((g.axis("p"),), np.int64)
+    places = places if g.chance() else g.node("Sub", -1, places)
+    updates = g.node("Neg", g.node("Gather", x, places))
+    y = g.op(x.dims, "ScatterND", x, g.node("Unsqueeze", places, [1]), updates)
+    return y if g.chance() else g.op(x.dims, "Sub", y, x)
 
 
 @motif

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, fenced
 from text_models import S8, U8, Model, codes, floats, scales
 
 from exact8 import InferenceSession
@@ -46,6 +46,41 @@ def test_attention(isa, rng, queries, keys, depth, width, shared):
     for threads in (1, 3):
         assert_same(InferenceSession(fused.data, threads=threads).run(None, fused.feeds)[0], apart.ours()[0])
     np.testing.assert_allclose(fused.ours()[0], fused.theirs()[0], rtol=1e-4, atol=1e-5)
+
+
+KEYS = {
+    "by position": "kt = Transpose<perm=[0, 2, 1]>(k)  scaled = Mul(kt, factor)",
+    "scaled first": "m = Mul(k, factor)  scaled = Transpose<perm=[0, 2, 1]>(m)",
+    "by channel": "scaled = Mul(columns, factor)",
+    "backwards": "r = Slice(k, last, before, both, last)  kt = Transpose<perm=[0, 2, 1]>(r)  scaled = Mul(kt, factor)",
+}
+
+
+@pytest.mark.parametrize("keys", KEYS)
+@pytest.mark.parametrize(("queries", "length", "depth"), [(1, 1, 1), (1, 150, 70), (3, 17, 16), (60, 67, 131)])
+def test_scaled_keys(isa, rng, keys, queries, length, depth):
+    """The sizes are on both sides of a packed piece, of a square of lanes and of a tile of rows."""
+    nodes = KEYS[keys] + "  scores = MatMul(q, scaled)  p = Softmax(scores)  y = MatMul(p, v)"
+    tensors = {"q": floats(rng, 2, queries, depth), "k": floats(rng, 2, length, depth), "v": floats(rng, 2, length, 19)}
+    tensors |= {"columns": floats(rng, 2, depth, length), "factor": 0.3}
+    tensors |= {"last": [-1, -1], "before": [-999, -999], "both": [1, 2]}
+    fused = Model(nodes, "q k v columns factor", **tensors)
+    apart = Model(nodes, "q k v columns factor", "y scaled scores p", **tensors)
+    assert fused.steps() == ["attention float"]
+    assert "attention float" not in apart.steps()
+    threaded = InferenceSession(fused.data, threads=3)
+    for factor, side in ((0.3, "start"), (-0.7, "end"), (1, "end"), (np.nan, "end")):
+        feeds = {name: fenced(x, side) for name, x in fused.feeds.items()} | {"factor": np.array(factor, np.float32)}
+        wanted = apart.ours(**feeds)[0]
+        assert_same(fused.ours(**feeds)[0], wanted)
+        assert_same(threaded.run(None, feeds)[0], wanted)
+
+
+@pytest.mark.parametrize("shape", [(9,), (2, 1, 1), (1, 1, 1, 1)])
+def test_keys_with_another_kind_of_factor(rng, shape):
+    nodes = "scaled = Mul(x, factor)  scores = MatMul(x, scaled)  p = Softmax(scores)  y = MatMul(p, scaled)"
+    tensors = {"x": floats(rng, 2, 9, 9), "factor": floats(rng, *shape)}
+    assert_same(Model(nodes, **tensors).ours()[0], Model(nodes, "x", "y scaled scores p", **tensors).ours()[0])
 
 
 @pytest.mark.parametrize(
