@@ -22,9 +22,9 @@ from onnx import TensorProto, numpy_helper
 from exact8 import InferenceSession, ModelError
 from exact8.graph.model import Graph
 from exact8.graph.registry import OPERATORS
+from exact8.graph.value_types import ValueTypes
 from exact8.onnx.opsets import NEWEST_OPSET
 from exact8.onnx.reader import read_graph
-from exact8.onnx.value_types import ValueTypes
 
 
 def type_codes(names):

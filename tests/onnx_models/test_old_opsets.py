@@ -141,3 +141,15 @@ def test_in_a_function_with_external_data(tmp_path):
 def test_refused_at_load(opset, nodes, message):
     with pytest.raises(ModelError, match=message):
         Model(nodes, opset=opset, x=X)
+
+
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        ("ConstantFill<input_as_shape = 1, dtype = 1, value = 0.0>(s)", np.zeros((2, 3), np.float32)),
+        ("ConstantFill<extra_shape = [4], dtype = 6, value = 7.0>(s)", np.full((2, 4), 7, np.int32)),
+        ("ConstantFill<shape = [3], dtype = 10, value = 0.5>()", np.full(3, 0.5, np.float16)),
+    ],
+)
+def test_constant_fill(node, expected):
+    Model(f"y = {node}", "s", opset=8, s=[2, 3]).check(expected, peer=False)

@@ -117,3 +117,8 @@ def test_a_window_larger_than_its_input_is_as_in_onnx_runtime(ceil_mode, window,
 def test_a_window_two_strides_too_large_is_refused():
     with pytest.raises(ModelError, match="window of 9 does not fit in an axis of 7"):
         Model("y = MaxPool<kernel_shape=[9]>(x)", x=LINE).ours()
+
+
+def test_a_layout_for_one_cpu_is_refused_with_advice():
+    with pytest.raises(ModelError, match="ORT_ENABLE_EXTENDED"):
+        Model("y = ms.nchwc.ReorderInput(x)", x=np.ones((1, 8, 2, 2), np.float32))

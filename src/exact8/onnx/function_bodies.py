@@ -12,8 +12,7 @@ import onnx
 from onnx import defs, helper
 
 from exact8.graph.model import Graph, ModelError, Node, Port, quoted
-
-from .value_types import ValueTypes
+from exact8.graph.value_types import ValueTypes
 
 _ONNX_ERRORS = (
     onnx.checker.ValidationError, onnx.shape_inference.InferenceError, defs.SchemaError,

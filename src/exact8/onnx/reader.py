@@ -14,6 +14,7 @@ from exact8.frontend.parsed import ModelMetadata, ParsedModel
 from exact8.frontend.source import ModelLike, Source, open_source
 from exact8.graph.model import Graph, ModelError, Node, Port, quoted
 from exact8.graph.order import sorted_nodes
+from exact8.graph.result_types import TYPE_ATTRIBUTES
 from exact8.numerics import Array
 
 from . import wire
@@ -35,7 +36,6 @@ NO_VERSION = 2**63 - 1
 """What ONNX Runtime reports for a model that states no version of its own."""
 
 _FOUR_BIT_OPS = {f"com.microsoft.{op}" for op in ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized")}
-_TYPE_ATTRIBUTES = ("to", "output_dtype", "dtype")
 _CONSTANT_TYPES = {
     "value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64,
 }  # fmt: skip
@@ -197,6 +197,11 @@ class _Reader:
             raise ModelError(f"{node} is not supported: TensorFlow's operators are read only from a GraphDef")
         if node.op in _FOUR_BIT_OPS:
             raise ModelError(f"{node} is for 4-bit and other packed weights, which are not supported: {USE_8_BITS}")
+        if domain == "com.microsoft.nchwc":
+            raise ModelError(
+                f"{node} has weights laid out for the CPU that optimised it, which the file does not name: use the"
+                " original model, or save it with ORT_ENABLE_EXTENDED (opt_level=2)"
+            )
         if domain:  # ONNX Runtime's optimiser does not always import its own domain.
             node.opset = scope.opsets.get(domain, 1)
         elif "" in scope.opsets:
@@ -209,7 +214,7 @@ class _Reader:
                 node.attributes[name] = self.graph(attribute.g, home)
             else:
                 node.attributes[name] = self._once(self._attribute, attribute, f"attribute {quoted(name)} of {node}")
-        for name in () if domain else _TYPE_ATTRIBUTES:
+        for name in () if domain else TYPE_ATTRIBUTES:
             if isinstance(code := node.attributes.get(name), int) and (code or name == "to"):
                 element_type(code, f"the result of {node}")
         if node.op == "Constant":

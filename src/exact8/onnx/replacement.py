@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from exact8.graph.model import Graph, ModelError, Node, quoted
+from exact8.graph.value_types import ValueTypes
 from exact8.numerics import DType
 
 from .names import UniqueNames
 from .opsets import BASE_OPSET
 from .tensors import frozen
-from .value_types import ValueTypes
 
 _KINDS = {int: "an integer", float: "a float", str: "a string", Graph: "a graph"}
 

@@ -6,7 +6,10 @@ from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from exact8.graph.model import Graph, Node, Port, all_nodes
+from exact8.graph.operators.dtypes import NUMBERS
 from exact8.graph.registry import OPERATORS, find
+from exact8.graph.tracing.tensor import INT32, INT64
+from exact8.graph.value_types import ValueTypes
 from exact8.numerics import Array
 
 from .names import UniqueNames
@@ -15,7 +18,6 @@ from .replacement import Replacement
 from .schema import FunctionProto
 from .sequences import Sequences
 from .upgrades import upgrade_for
-from .value_types import ValueTypes
 
 
 class Reader(Protocol):
@@ -68,6 +70,8 @@ class Rewriter:
         new = Replacement(node, self._types, self._reader.value_names, self._reader.node_names)
         if upgrade := upgrade_for(node):
             upgrade(new)
+        elif node.op == "CenterCropPad" and self._types[new.inputs(2)[1]].dtype == INT32:  # Its body needs int64.
+            new.finish(node.op, node.inputs[0], new.add("Cast", node.inputs[1], to=NUMBERS[INT64]))
         elif not self._sequences.rewrite(new):
             return self._expansion(node, new.opset) if needs_rewriting(node) else None
         self.rewrite(new.graph)

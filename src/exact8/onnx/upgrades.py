@@ -8,7 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from exact8.graph.model import Graph, Node, Port
-from exact8.graph.operators.dtypes import DTYPES
+from exact8.graph.operators.dtypes import DTYPES, NUMBERS
+from exact8.graph.tracing.tensor import INT64
 
 from .opsets import NEWEST_OPSET
 from .replacement import Replacement
@@ -76,8 +77,7 @@ def _dropout(new: Replacement) -> None:
         new.finish("Dropout", x)
         return
     new.finish("Dropout", x, outputs=[outputs[0], mask := new.fresh("mask")])
-    code = next(code for code, dtype in DTYPES.items() if dtype == new.float_type(x))
-    new.graph.nodes.append(new.new_node("Cast", [mask], outputs[1:], to=code))
+    new.graph.nodes.append(new.new_node("Cast", [mask], outputs[1:], to=NUMBERS[new.float_type(x)]))
 
 
 @_upgrade("BatchNormalization", until=8)
@@ -130,6 +130,19 @@ def _scan(new: Replacement) -> None:
     ports = ([Port(name, None, None) for name in names] for names in (example, results))
     body = Graph([new.new_node("Scan", example, results, **attributes)], {}, *ports)
     new.finish("Scan", *inputs, body=body, num_scan_inputs=len(inputs))
+
+
+@_upgrade("ConstantFill", until=9)
+def _constant_fill(new: Replacement) -> None:
+    """PyTorch writes it for a recurrent layer's first state."""
+    (x,), shape = new.inputs(0, 1), new.take_list("shape", int, ())
+    if (dtype := DTYPES.get(new.take("dtype", int, 1))) is None:
+        raise new.refusal("its dtype is not supported")
+    is_shape = new.take("input_as_shape", int, 0)
+    sizes = new.constant(shape) if not x else new.add("Cast", x, to=NUMBERS[INT64]) if is_shape else new.add("Shape", x)
+    if extra := new.take_list("extra_shape", int, ()):
+        sizes = new.add("Concat", sizes, new.constant(extra), axis=0)
+    new.finish("Expand", new.constant(new.take("value", float, 0.0), dtype), sizes)
 
 
 @_upgrade("Affine", until=9)

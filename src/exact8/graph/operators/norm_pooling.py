@@ -8,15 +8,14 @@ from exact8.kernels.rows.reduction import Reduction
 
 from ..registry import operator
 from ..tracing.reductions import reduce
-from ..tracing.tensor import Tensor, apply
+from ..tracing.tensor import Tensor, apply, require_floats
 from ..tracing.windows import pool, slides_of
 from .elementwise import power
 from .pooling import with_overhang
 
 
 def _norm(x: Tensor, p: int, total: Callable[[Tensor], Tensor]) -> Tensor:
-    if x.dtype.kind != "f":
-        raise TypeError(f"it is supported for floats, not for {x.dtype}")
+    require_floats(x)
     if p < 1:
         raise ValueError(f"p is {p}, and must be at least 1")
     magnitudes = apply("absolute", x)

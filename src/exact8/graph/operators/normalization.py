@@ -10,7 +10,7 @@ from exact8.kernels.rows.reduction import Reduction
 
 from ..registry import one_of, operator
 from ..tracing import reductions
-from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, broadcast_shapes, normalize_axis, require
+from ..tracing.tensor import BOOL, FLOAT32, Tensor, apply, broadcast_shapes, normalize_axis, require_floats
 from .padding import surrounded
 
 
@@ -44,7 +44,7 @@ def layer_normalization(
     results = [y if bias is None else y + bias]
     if outputs > 1:
         mean, variance = _moments(x, range(axis, x.rank))
-        results += [mean, 1 / apply("sqrt", variance + epsilon)]
+        results += [mean.to(FLOAT32), (1 / apply("sqrt", variance + epsilon)).to(FLOAT32)]
     return results
 
 
@@ -61,7 +61,9 @@ def rms_normalization(
 ) -> Tensor:
     if broadcast_shapes([x.shape, scale.shape]) != x.shape:
         raise ValueError(f"its scale does not fit an input of shape {x.shape}")
-    return reductions.normalize(x, normalize_axis(axis, x.rank), epsilon, centre=False) * scale
+    require_floats(scale)
+    y = reductions.normalize(x, normalize_axis(axis, x.rank), epsilon, centre=False)
+    return y.to(scale.dtype) * scale
 
 
 def _per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
@@ -76,15 +78,15 @@ def batch_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5,
     momentum: float = 0.9, training_mode: int = 0,
 ) -> list[Tensor]:  # fmt: skip
-    require(FLOAT32, x)
-    scale, bias, *moments = _per_channel(x, scale, bias, mean, variance)
+    require_floats(x, scale, bias, mean, variance)
+    scale, bias, *moments = _per_channel(x, *(vector.to(x.dtype) for vector in (scale, bias, mean, variance)))
     running = []
     if training_mode:
         x.settle()
         given, moments = moments, list(_moments(x, [0, *range(2, x.rank)]))
         running = [old * momentum + new * (1 - momentum) for old, new in zip(given, moments, strict=True)]
     factor = scale / apply("sqrt", moments[1] + epsilon)
-    return [(x - moments[0]) * factor + bias, *(vector.reshape(mean.shape) for vector in running)]
+    return [(x - moments[0]) * factor + bias, *(vector.to(mean.dtype).reshape(mean.shape) for vector in running)]
 
 
 @operator("InstanceNormalization")
@@ -109,7 +111,7 @@ def group_normalization(
 
 @operator("LpNormalization", checks=[one_of("p", (1, 2))])
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    require(FLOAT32, x)
+    require_floats(x)
     x.settle()
     total = reductions.reduce(x * x if p == 2 else apply("absolute", x), [normalize_axis(axis, x.rank)], Reduction.SUM)
     norm = apply("sqrt", total) if p == 2 else total
@@ -120,7 +122,7 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    require(FLOAT32, x)
+    require_floats(x)
     if size < 1 or x.rank < 2:
         raise ValueError(f"a size of {size} does not fit an input of shape {x.shape}")
     x.settle()

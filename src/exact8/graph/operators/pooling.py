@@ -19,7 +19,7 @@ from exact8.sizes import minimum, one_if_at_least, same_shape
 from ..registry import operator
 from ..tracing import reductions
 from ..tracing.quantized import Affine, Dequantized, Scaled, Varying
-from ..tracing.tensor import BOOL, FLOAT32, INT32, INT64, Tensor, apply, require
+from ..tracing.tensor import BOOL, INT32, INT64, Tensor, apply, require_floats
 from ..tracing.windows import pool, slides_of, window_problem, with_channels_last
 
 
@@ -33,7 +33,7 @@ def average(
     x: Tensor, take: Callable[[Tensor, Reduction], Tensor], taken: Tensor, divisor: Tensor, most: int
 ) -> Tensor:
     """`take` sums `taken` elements for each result, and never more than `most`."""
-    require(FLOAT32, x)
+    require_floats(x)
     if isinstance(x, Dequantized) and x.is_per_tensor and x.codes.dtype.itemsize == 1:
         scale, zero_point = x.scale.value, x.zero_point.value
         if scale is not None and zero_point is not None and most * 255 <= INT32_MAX:
@@ -41,7 +41,7 @@ def average(
             step = np.float64(scale) / divisor.to(np.float64)
             bounds = abs(float(scale)) / INT32_MAX, abs(float(scale))
             return Scaled(Affine(((steps, Varying(step, *bounds) if step.value is None else step.value),)))
-    return take(x.plain(), Reduction.SUM) / divisor.to(FLOAT32)
+    return take(x.plain(), Reduction.SUM) / divisor.to(x.dtype)
 
 
 def with_overhang(slides: Sequence[Slide], sizes: Shape, ceil_mode: int) -> list[Slide]:

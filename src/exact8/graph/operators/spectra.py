@@ -13,7 +13,7 @@ from exact8.plan.memory import check_size
 
 from ..registry import operator
 from ..tracing import fourier
-from ..tracing.tensor import INT64, Tensor, apply, normalize_axis
+from ..tracing.tensor import INT64, Tensor, apply, normalize_axis, require_floats
 from .padding import surrounded
 from .shape import scalar
 
@@ -31,8 +31,7 @@ def positive_integer(name: str, value: Array) -> int:
 
 
 def _check_signal(x: Tensor) -> None:
-    if x.dtype.kind != "f":
-        raise TypeError(f"it is supported for floats, not for {x.dtype}")
+    require_floats(x)
     if x.rank < 2 or x.shape[-1] not in (1, 2):
         raise ValueError(f"its signal has shape {x.shape}, and must end in an axis of 1 if real or of 2 if complex")
 

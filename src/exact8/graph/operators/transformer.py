@@ -51,7 +51,8 @@ def simplified_layer_normalization(
     """Its outputs are the result and the inverse root mean square."""
     results = [rms_normalization(x, scale, axis=axis, epsilon=epsilon)]
     if outputs > 1:
-        results.append(1 / apply("sqrt", mean_over(x * x, range(normalize_axis(axis, x.rank), x.rank)) + epsilon))
+        mean_square = mean_over(x * x, range(normalize_axis(axis, x.rank), x.rank))
+        results.append((1 / apply("sqrt", mean_square + epsilon)).to(FLOAT32))
     return results
 
 

@@ -16,27 +16,10 @@ from exact8.numerics import HALVES, DType
 
 from ..model import Graph, Node, Port
 from ..operators.dtypes import DTYPES, NUMBERS
+from ..result_types import TYPE_ATTRIBUTES, result_type
 from ..tracing.tensor import FLOAT32
 
-_RESULT_TYPES = ("dtype", "output_dtype", "output_datatype")
 _WORKING_TYPES = ("precision", "softmax_precision", "stash_type")
-
-# Results have the type of the first input, except for these.
-_TYPED_BY_INPUT = {
-    "Where": 1, "CastLike": 1, "DequantizeLinear": 1, "OneHot": 2, "com.microsoft.DequantizeLinear": 1,
-    "com.microsoft.EmbedLayerNormalization": 2, "com.microsoft.MatMulIntegerToFloat": 2, "com.microsoft.QAttention": 2,
-}  # fmt: skip
-_LEADING_FLOAT_RESULTS = {
-    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"), 0),
-    **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "Multinomial"), 0),
-    **dict.fromkeys(("QuantizeLinear", "com.microsoft.QuantizeLinear"), 0),
-    **dict.fromkeys(("TopK", "MaxPool", "Dropout", "Unique", "LayerNormalization"), 1),
-}
-_OTHER_RESULTS = {
-    "com.microsoft.EmbedLayerNormalization": (1,),
-    "com.microsoft.SkipLayerNormalization": (1, 2),
-    "com.microsoft.SkipSimplifiedLayerNormalization": (1, 2),
-}
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -128,7 +111,9 @@ class _Widening:
                 inputs[2] = node.inputs[2]  # It widens the words that it looks up.
             attributes = {name: self._attribute(node, name) for name in node.attributes}
             self._nodes.append(replace(node, inputs=inputs, attributes=attributes))
-            self._half_of.update((name, half) for name, half in self._results(node) if name and half)
+            for position, name in enumerate(node.outputs):
+                if name and (half := _half(result_type(node, position, self._half_of.get))):
+                    self._half_of[name] = half
 
     def _stored(self, name: str) -> str:
         if name in self._wide:
@@ -143,21 +128,7 @@ class _Widening:
             return self._subgraph(value, node.inputs)
         if isinstance(value, np.ndarray) and _half(value.dtype):
             return value.astype(FLOAT32)
-        return NUMBERS[FLOAT32] if name in _RESULT_TYPES + _WORKING_TYPES and _half_numbered(value) else value
-
-    def _results(self, node: Node) -> list[tuple[str, DType | None]]:
-        """With the half types that the model gives them. A loop's body first returns its condition."""
-        if body := next((value for value in node.attributes.values() if isinstance(value, Graph)), None):
-            halves = [self._half_of.get(port.name) or _half(port.dtype) for port in body.outputs]
-            return list(zip(node.outputs, halves[node.op == "Loop" :], strict=False))
-        if stated := next(filter(None, map(node.attributes.get, _RESULT_TYPES)), None):
-            half = _half_numbered(stated)
-        elif node.op == "ConstantOfShape":
-            half = _half(getattr(node.attributes.get("value"), "dtype", None))
-        else:
-            half = self._half_of.get(_at(node.inputs, _TYPED_BY_INPUT.get(node.op, 0)))
-        floats = enumerate(node.outputs[: _LEADING_FLOAT_RESULTS.get(node.op)])
-        return [(name, half) for position, name in floats if position not in _OTHER_RESULTS.get(node.op, ())]
+        return NUMBERS[FLOAT32] if name in TYPE_ATTRIBUTES + _WORKING_TYPES and _half_numbered(value) else value
 
     @functools.cached_property
     def _taken(self) -> set[str]:

@@ -14,6 +14,7 @@ from ..registry import Quantizations, operator_of
 from ..tracing.trace import ModelResources
 from .halves import widen_halves
 from .patterns import fuse_patterns
+from .type_checks import check_types
 
 _SMALL_CONSTANT_BYTES = 256
 MAX_HOPS = 4
@@ -22,12 +23,13 @@ MAX_HOPS = 4
 
 def simplify(graph: Graph, resources: ModelResources) -> Graph:
     """A new graph with the same inputs and outputs."""
-    graph = _without_dead_nodes(widen_halves(graph))
+    graph = without_dead_nodes(widen_halves(graph))
+    check_types(graph)
     graph = _merge_duplicates(_fold_constants(graph, resources))
-    return _without_dead_nodes(fuse_patterns(graph))
+    return without_dead_nodes(fuse_patterns(graph))
 
 
-def _without_dead_nodes(graph: Graph) -> Graph:
+def without_dead_nodes(graph: Graph) -> Graph:
     needed, nodes = {port.name for port in graph.outputs}, []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):

@@ -16,7 +16,7 @@ from exact8.kernels.view import View, inverse
 from exact8.plan.layout import settle_moved_axes
 from exact8.plan.operations import AlongAxis, RowNormalization
 
-from .tensor import BOOL, FLOAT32, Tensor, apply, require
+from .tensor import BOOL, FLOAT32, INT64, Tensor, apply, require
 from .trace import LayoutMattersError, Trace
 
 
@@ -74,7 +74,18 @@ def _wide_softmax(x: Tensor, axis: int, *, log: bool) -> Tensor:
 def normalize(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:
     """To a mean of 0 and a variance of 1, over all axes from `axis` on."""
     rows = x.reshape((*x.shape[:axis], math.prod(x.shape[axis:])))
+    if x.dtype == np.float64:
+        return _wide_normalize(rows, epsilon, centre=centre).reshape(x.shape)
     return _by_rows(Normalize(Trace.current().isa, centre), rows, epsilon).reshape(x.shape)
+
+
+def _wide_normalize(rows: Tensor, epsilon: float, *, centre: bool) -> Tensor:
+    def mean(x: Tensor) -> Tensor:
+        return reduce(x, [x.rank - 1], Reduction.SUM) / Tensor.constant(x.shape[-1], INT64).to(x.dtype)
+
+    rows.settle()
+    centred = rows - mean(rows) if centre else rows
+    return centred / apply("sqrt", mean(centred * centred) + epsilon)
 
 
 def _by_rows(kernel: RowKernel, x: Tensor, epsilon: float = 0.0, *, log: bool = False) -> Tensor:

@@ -440,6 +440,11 @@ def require(dtype: DType, *tensors: Tensor) -> None:
         raise TypeError(f"it is supported for {dtype}, not for {wrong[0]}")
 
 
+def require_floats(*tensors: Tensor) -> None:
+    if wrong := [tensor.dtype for tensor in tensors if tensor.dtype.kind != "f"]:
+        raise TypeError(f"it is supported for floats, not for {wrong[0]}")
+
+
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"a tensor of {rank} dimensions has no axis {axis}")
