@@ -16,6 +16,7 @@ from exact8.numerics import Array
 from .data.samples import Feed
 from .layers import FloatLayer, Network
 from .loading import engine_for
+from .noise import run_with_fixed_noise
 from .placement import place, rectified_summands
 from .ranges import Grid, Method, choose_grid
 from .recording import Recording
@@ -94,7 +95,7 @@ class Calibration:
     def _runs(self, stage: str) -> Iterator[tuple[Feed, dict[str, Array]]]:
         for index, feed in enumerate(tracked(self._samples, len(self._samples), stage, self._progress)):
             try:
-                tensors = dict(zip(self._names, self._engine.run(feed), strict=True))
+                tensors = dict(zip(self._names, run_with_fixed_noise(self._engine, feed), strict=True))
                 for name, values in tensors.items():
                     if not np.isfinite(values).all():
                         raise ModelError(f"the tensor {quoted(name)} holds NaN or infinity")

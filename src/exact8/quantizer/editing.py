@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from exact8.graph.model import Graph, Node, names_read
+from exact8.graph.passes.simplification import without_dead_nodes
 from exact8.numerics import Array
 
 
@@ -90,10 +91,4 @@ class Builder:
 
     def graph(self) -> Graph:
         """Without the nodes and constants that no output needs."""
-        needed, nodes = {port.name for port in self._graph.outputs}, []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(names_read(node))
-                nodes.append(node)
-        constants = {name: value for name, value in self._constants.items() if name in needed}
-        return replace(self._graph, nodes=nodes[::-1], constants=constants)
+        return without_dead_nodes(replace(self._graph, nodes=self.nodes, constants=self._constants))

@@ -13,12 +13,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from exact8.graph.model import Graph
+from exact8.graph.seeds import rehearsal
 from exact8.numerics import Array, is_float
 from exact8.session import InferenceSession
 
 from .data.samples import Feed
 from .layers import FloatLayer
 from .loading import engine_for
+from .noise import run_with_fixed_noise
 from .recording import Recording
 from .result import Progress, tracked
 from .writing import to_proto
@@ -81,7 +83,7 @@ class Search:
     def _noisiest_first(self, layers: Sequence[FloatLayer]) -> list[FloatLayer]:
         """By the effect on the outputs of quantizing a layer alone, or without data by the metric's."""
         feeds = self._samples.spread(_RANKING_SAMPLES)
-        expected, quality = [self._reference.run(feed) for feed in feeds], {}
+        expected, quality = [run_with_fixed_noise(self._reference, feed) for feed in feeds], {}
         for layer in tracked(layers, len(layers), "Ranking layers", self._progress):
             graph = self._graph_with([layer])
             quality[layer] = _sqnr(graph, zip(feeds, expected, strict=True)) if feeds else self._measure(graph)
@@ -90,7 +92,7 @@ class Search:
     def _score(self, layers: frozenset[FloatLayer]) -> Score:
         goal, graph, is_met, sqnr, drop = self._goal, self._graph_with(layers), True, None, None
         if goal.min_sqnr is not None:
-            sqnr = _sqnr(graph, ((feed, self._reference.run(feed)) for feed in self._samples))
+            sqnr = _sqnr(graph, ((feed, run_with_fixed_noise(self._reference, feed)) for feed in self._samples))
             is_met &= sqnr >= goal.min_sqnr
         if goal.max_drop is not None:
             drop = self._baseline - self._measure(graph)
@@ -102,7 +104,8 @@ class Search:
     def _measure(self, graph: Graph) -> float:
         if self._goal.metric is None:
             return 0.0
-        score = self._goal.metric(InferenceSession(to_proto(graph)))
+        with rehearsal():
+            score = self._goal.metric(InferenceSession(to_proto(graph)))
         if not isinstance(score, Real) or not math.isfinite(score):
             raise ValueError(f"metric must return a finite number, not {score!r}")
         return float(score)
@@ -113,7 +116,7 @@ def _sqnr(graph: Graph, cases: Iterable[tuple[Feed, list[Array]]]) -> float:
     engine, signal, noise = engine_for(graph), np.zeros(len(graph.outputs)), np.zeros(len(graph.outputs))
     for feed, references in cases:
         has_floats = any(is_float(reference.dtype) for reference in references)
-        for index, (result, reference) in enumerate(zip(engine.run(feed), references, strict=True)):
+        for index, (result, reference) in enumerate(zip(run_with_fixed_noise(engine, feed), references, strict=True)):
             if has_floats and not is_float(reference.dtype):
                 continue
             if result.shape != reference.shape:

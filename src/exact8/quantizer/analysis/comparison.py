@@ -16,12 +16,14 @@ from exact8.frontend.feeds import checked_feeds, feedable, listed
 from exact8.frontend.parsed import ParsedModel
 from exact8.frontend.source import open_source
 from exact8.graph.model import Graph, quoted
+from exact8.graph.passes.simplification import without_dead_nodes
 from exact8.graph.running.engine import Engine
 from exact8.isa import current_isa
 from exact8.numerics import HALVES, Array, is_float
 from exact8.onnx.reader import read_model
 from exact8.runtime import resolve_threads
 
+from ..noise import run_with_fixed_noise
 from ..result import Progress, ignore_progress
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, LayerError, ModelFacts, OutputError, TensorHistogram
 from .gains import channel_gains
@@ -61,7 +63,7 @@ def compare_models(
     threads = resolve_threads(threads)
     progress("Loading both models", 0, 1)
     (float_model, float_bytes), (int8_model, int8_bytes) = _read(float_path), _read(int8_path)
-    float_graph, int8_graph = float_model.graph, int8_model.graph
+    float_graph, int8_graph = without_dead_nodes(float_model.graph), without_dead_nodes(int8_model.graph)
     _check_ports(float_graph, int8_graph)
     int8_graph = replace(int8_graph, outputs=float_graph.outputs)
     pairing = Pairing(float_graph, int8_graph)
@@ -123,7 +125,8 @@ def _checked(feed: _Feed, index: int, *graphs: Graph) -> _Feed:
 def _output_errors(engines: Sequence[Engine], names: Sequence[str], each_feed: _Pass) -> list[OutputError]:
     tallies = [OutputTally(name) for name in names]
     for feed in each_feed("Comparing outputs"):
-        for tally, expected, actual in zip(tallies, engines[0].run(feed), engines[1].run(feed), strict=True):
+        results = [run_with_fixed_noise(engine, feed) for engine in engines]
+        for tally, expected, actual in zip(tallies, *results, strict=True):
             tally.add(expected, actual)
     return [tally.result() for tally in tallies]
 
@@ -135,9 +138,9 @@ def _median_seconds(engines: Sequence[Engine], feed: _Feed) -> list[float]:
     while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline):
         rounds.append([])
         for engine in engines:
-            engine.run(feed)  # Wakes its threads and refills the caches.
+            run_with_fixed_noise(engine, feed)  # Wakes its threads and refills the caches.
             start = time.perf_counter()
-            engine.run(feed)
+            run_with_fixed_noise(engine, feed)
             rounds[-1].append(time.perf_counter() - start)
     return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
 
@@ -153,7 +156,7 @@ def _time_shares(engine: Engine, feed: _Feed) -> dict[str, float]:
 def _probe(graph: Graph, names: Iterable[str], threads: int) -> Callable[[_Feed], dict[str, Array]]:
     wanted = list(dict.fromkeys(names))
     engine = Engine(replace(graph, outputs=ports(wanted)), threads)
-    return lambda feed: dict(zip(wanted, engine.run(feed), strict=True))
+    return lambda feed: dict(zip(wanted, run_with_fixed_noise(engine, feed), strict=True))
 
 
 def _layer_errors(
@@ -169,7 +172,7 @@ def _layer_errors(
             values = {name: x.astype(np.float32) if x.dtype in HALVES else x for name, x in reference(feed).items()}
             scaled = {name: value * gains[name] if name in gains else value for name, value in values.items()}
             for side, (engine, inputs) in enumerate(((alone, scaled), (together, feed))):
-                for pair, end, actual in zip(tallies.values(), ends, engine.run(inputs), strict=True):
+                for pair, end, actual in zip(tallies.values(), ends, run_with_fixed_noise(engine, inputs), strict=True):
                     pair[side].add(values[end], actual / gains[end] if end in gains else actual)
     errors = []
     for layer in pairing.layers:
