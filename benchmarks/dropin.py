@@ -67,29 +67,33 @@ SERVICES = {
 }
 
 
-def started(title: str, open_session: Callable[[Path], Any], sentences: list[str]) -> players.Results:
-    service = SERVICES[title]
-    next(results := service.play(list(map(open_session, service.paths())), sentences))
+def started(service: Service, sessions: list[Any], sentences: list[str]) -> players.Results:
+    next(results := service.play(sessions, sentences))
     return results
 
 
 def agreement(title: str, sentences: list[str], threads: int) -> float:
-    ours = started(title, partial(exact8.InferenceSession, threads=threads), sentences)
-    theirs = started(title, partial(onnxruntime_session, threads=2, exact=True), sentences)
-    pairs = (map(SERVICES[title].compared, pair) for pair in zip(ours, theirs, strict=True))
+    service = SERVICES[title]
+    engines = partial(exact8.InferenceSession, threads=threads), partial(onnxruntime_session, threads=2, exact=True)
+    runs = [started(service, list(map(engine, service.paths())), sentences) for engine in engines]
+    pairs = (map(service.compared, pair) for pair in zip(*runs, strict=True))
     return statistics.median(decibels(a, b) if a.shape == b.shape else -np.inf for a, b in pairs)
 
 
 def race_once(title: str, sentences: list[str], threads: int) -> list[list[float]]:
-    """The time of every request in exact8 and in ONNX Runtime."""
-    engines = exact8.InferenceSession, onnxruntime_session
-    runs, seconds = [started(title, partial(each, threads=threads), sentences) for each in engines], [[], []]
+    """For exact8 and for ONNX Runtime: the time to make the sessions, and then that of every request."""
+    service, runs, seconds = SERVICES[title], [], []
+    for engine in (exact8.InferenceSession, onnxruntime_session):
+        paths, start = service.paths(), time.perf_counter()
+        sessions = [engine(path, threads=threads) for path in paths]
+        seconds.append([time.perf_counter() - start])
+        runs.append(started(service, sessions, sentences))
     while True:
         served = len(seconds[0])
         for results, times in zip(runs, seconds, strict=True):
             time.sleep(SPIN_DOWN_SECONDS * (threads > 1))
             start = time.perf_counter()
-            for _ in itertools.islice(results, SERVICES[title].turn):
+            for _ in itertools.islice(results, service.turn):
                 times.append(time.perf_counter() - start)
                 start = time.perf_counter()
         if len(seconds[0]) == served:
@@ -109,18 +113,17 @@ def main() -> None:
         parser.error(f"no row has {options.only!r} in its title")
     sentences = load_sentences(options.sentences)[0]
     print(cpu_name())
-    print_header(
-        ["Model", "Threads", "First request, ms", "vs ONNX Runtime", "Later ones, ms", "vs ONNX Runtime", "dB"]
-    )
+    columns = [each for name in ("Load, ms", "First request, ms", "Later ones, ms") for each in (name, "vs ORT")]
+    print_header(["Model", "Threads", *columns, "dB"])
     for title in titles:
-        agreed = in_fresh_process(
-            agreement, title, sentences, max(options.threads)
-        )  # This also fills the kernel cache.
+        # This also fills the kernel cache.
+        agreed = in_fresh_process(agreement, title, sentences, max(options.threads))
         for threads in options.threads:
             seconds = np.array([in_fresh_process(race_once, title, sentences, threads) for _ in range(options.rounds)])
-            parts = seconds[..., 0], seconds[..., 1:].mean(-1)
-            figures = [np.median(each) for x in parts for each in (x[:, 0] * 1e3, x[:, 1] / x[:, 0])]
-            print_row([title, threads, *figures, f"{agreed:.0f}"])
+            cells = []
+            for part in (seconds[..., 0], seconds[..., 1], seconds[..., 2:].mean(-1)):
+                cells += [f"{np.median(part[:, 0]) * 1e3:.1f}", np.median(part[:, 1] / part[:, 0])]
+            print_row([title, threads, *cells, f"{agreed:.0f}"])
 
 
 if __name__ == "__main__":

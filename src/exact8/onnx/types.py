@@ -45,7 +45,8 @@ def read_port(value: ValueInfoProto, role: str) -> Port:
     if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
         raise ModelError(
             f"{subject} is of {str(kind).removesuffix('_type')} type, and only tensors are supported: export the"
-            " model with tensors in and out (in skl2onnx, with options={'zipmap': False})"
+            " model with tensors in and out (in skl2onnx, with options={'zipmap': False}), and with no loop that"
+            " appends to a list"
         )
     tensor = value.type.tensor_type
     dtype = element_type(tensor.elem_type, subject) if tensor.elem_type else None
