@@ -228,6 +228,14 @@ def test_info(command, monkeypatch):
     assert report["outputs"] == [{"name": "file", "type": "tensor(float)", "shape": ["batch", "length"]}]
 
 
+def test_info_tells_a_scalar_from_a_shape_that_is_not_declared(command):
+    text = '<ir_version: 9, opset_import: ["": 17]> main (float x) => (float[] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), "open.onnx")
+    printed = command("info open.onnx")
+    assert re.search(r"x +tensor\(float\) +\[\]", printed)
+    assert re.search(r"y +tensor\(float\) +not declared", printed)
+
+
 def test_info_says_why(command, monkeypatch):
     monkeypatch.setenv("EXACT8_ISA", "portable")
     assert "EXACT8_ISA names it" in command("info")

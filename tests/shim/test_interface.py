@@ -304,6 +304,36 @@ def test_run_async_after_a_fork_and_at_exit():
     assert run_python(source).split() == ["child", "-1.0"]
 
 
+def test_run_async_goes_on_after_the_main_thread_has_ended():
+    source = f"""
+        import threading, exact8
+        session, feed = exact8.InferenceSession({DATA!r}), {{"x": [[1]], "w": [[2]]}}
+        def count_down(outputs, left, error):
+            print(left, error)
+            if left:
+                session.run_async(None, feed, count_down, left - 1)
+        def serve():
+            threading.main_thread().join()
+            session.run_async(None, feed, count_down, 2)
+        threading.Thread(target=serve).start()
+    """
+    assert run_python(source).split() == ["2", "1", "0"]
+
+
+def test_many_background_runs_each_report_once_though_their_callbacks_exit(monkeypatch):
+    session, reported = open_session(exact8), queue.Queue()
+    monkeypatch.setattr(sys, "excepthook", lambda _, error, __: reported.put(error.code))
+    for number in range(200):
+        session.run_async(None, FEED, lambda _, mine, __: sys.exit(mine), number)
+    assert sorted(reported.get(timeout=120) for _ in range(200)) == list(range(200))
+
+
+@pytest.mark.parametrize("wrong", [{}, "quick", exact8.SessionOptions()])
+def test_run_options_of_another_type_are_named(wrong):
+    with pytest.raises(TypeError, match="run_options must be a RunOptions or None"):
+        open_session(exact8).run(None, FEED, wrong)
+
+
 def test_every_way_to_run_heeds_terminate():
     session, options, calls = open_session(exact8), exact8.RunOptions(terminate=True), queue.Queue()
     binding = bound(session)

@@ -186,3 +186,12 @@ def test_a_classic_chain_is_one_step():
     assert [len(step.nodes) for step in session.explain({images: x})] == [5]
     expected = chain(lambda operator, *args, **kwargs: operator(*args, **kwargs), x)
     assert_array_equal(session.run(None, {images: x})[0], expected)
+
+
+@pytest.mark.parametrize("value", [np.ones(2), np.ones(2, np.int8), np.ones(2, np.complex64), "text", None])
+def test_a_feed_of_the_wrong_type_is_told_the_right_one(value):
+    scope = tf.Scope()
+    codes = scope.add(tf.QuantizeV2, scope.placeholder("float32", [2], name="x"), 0.0, 1.0, T="quint8")
+    with pytest.raises(TypeError, match="input 'x' must be float32, not") as raised:
+        scope.compile([codes.output]).run(None, {"x": value})
+    assert isinstance(raised.value, ModelError)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,8 @@ import typer
 
 from exact8 import __version__
 from exact8.frontend.source import open_source
-from exact8.graph.ports import NodeArg, described
+from exact8.graph.model import Port
+from exact8.graph.ports import described, type_name
 from exact8.isa import available_isas, current_choice
 from exact8.jit import cache
 from exact8.runtime import resolve_threads
@@ -44,11 +46,11 @@ def info(
     }
     ports = {}
     if model is not None:
-        session = load.session(path := model_path(model))
+        graph = load.session(path := model_path(model))._loaded.model.graph
         fields["model"] = model
-        ports = {"inputs": session.get_inputs(), "outputs": _with_types(session.get_outputs(), path)}
+        ports = {"inputs": graph.inputs, "outputs": _with_types(graph.outputs, path)}
     if as_json:
-        by_role = {role: list(map(asdict, each)) for role, each in ports.items()}
+        by_role = {role: list(map(asdict, described(each))) for role, each in ports.items()}
         print_json(fields | {"passed_over": choice.passed_over} | by_role)
         return
     passed_over = {f"not {name}": why for name, why in choice.passed_over.items()}
@@ -57,24 +59,26 @@ def info(
     print_fields(dict(lines[:after_reason]) | passed_over | dict(lines[after_reason:]))
     if ports:
         rows = [
-            [role.removesuffix("s"), port.name, port.type, f"[{', '.join(map(_size, port.shape))}]"]
+            [role.removesuffix("s"), port.name, type_name(port.dtype), _shape(port)]
             for role, each in ports.items()
             for port in each
         ]
         print_table(["", "Name", "Type", "Shape"], rows)
 
 
-def _with_types(outputs: list[NodeArg], path: Path) -> list[NodeArg]:
+def _with_types(outputs: Sequence[Port], path: Path) -> Sequence[Port]:
     """A GraphDef declares no outputs, so a session has only their names."""
     if not (source := open_source(path, memory_map=True)).is_graphdef:
         return outputs
     from exact8.tf.graphdef import typed_outputs  # An ONNX model need not wait for this.
 
-    return described(typed_outputs(bytes(source.data), source.is_text_graphdef, [port.name for port in outputs]))
+    return typed_outputs(bytes(source.data), source.is_text_graphdef, [port.name for port in outputs])
 
 
-def _size(size: int | str | None) -> str:
-    return "?" if size is None else str(size)
+def _shape(port: Port) -> str:
+    if port.shape is None:
+        return "not declared"
+    return f"[{', '.join('?' if size is None else str(size) for size in port.shape)}]"
 
 
 def cpu_name() -> str:

@@ -53,6 +53,8 @@ class LoadedModel:
         self, output_names: Iterable[Any] | None, input_feed: Mapping[Any, Any], stop: StopFlag | None = None
     ) -> list[Array]:
         if stop is not None:
+            if not hasattr(stop, "terminate"):
+                raise TypeError(f"run_options must be a RunOptions or None, not {type(stop).__name__}")
             try:
                 return stoppable(stop, functools.partial(self.run, output_names, input_feed))
             except RunStoppedError as error:

@@ -12,6 +12,7 @@ from exact8.frontend.parsed import ParsedModel
 from exact8.graph.model import Graph, ModelError, Node, Port, quoted
 from exact8.graph.ports import NodeArg, described
 from exact8.graph.running.explain import StepReport
+from exact8.layers import checks
 from exact8.numerics import Array
 from exact8.pickling import State, opened, public, versioned
 from exact8.runtime import resolve_threads
@@ -82,6 +83,8 @@ def _fed(value: Any, port: Port) -> Array:
         array = tensor_array(label, value)
     except ValueError as error:
         raise ModelError(str(error)) from None
+    except TypeError:  # It lists every type that a tensor may have, where this input has one.
+        array = checks.as_array(label, value)
     if array.dtype != port.dtype:
         raise TypeError(f"{label} must be {port.dtype}, not {array.dtype}")
     return checked_array(array, port)
