@@ -14,6 +14,7 @@ import onnx
 import pytest
 import tokenizers
 from onnx import numpy_helper
+from support import run_python
 
 import exact8
 from exact8.cli import app, main, peer
@@ -234,6 +235,10 @@ def test_info_tells_a_scalar_from_a_shape_that_is_not_declared(command):
     printed = command("info open.onnx")
     assert re.search(r"x +tensor\(float\) +\[\]", printed)
     assert re.search(r"y +tensor\(float\) +not declared", printed)
+
+
+def test_commands_start_without_importing_onnx():
+    assert run_python("import sys, exact8.cli; print('onnx' in sys.modules)") == "False"
 
 
 def test_info_says_why(command, monkeypatch):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from exact8.demo.comparison import compare
 from exact8.isa import current_isa
 from exact8.runtime import resolve_threads
 
@@ -11,6 +10,8 @@ from . import output
 
 def demo() -> None:
     """Classify handwritten digits with an int8 ONNX model, and compare with NumPy float32."""
+    from exact8.demo.comparison import compare  # It imports onnx, which would slow every command's start.
+
     isa = current_isa()
     resolve_threads(None)  # A bad setting is reported before any output.
     console = output.console()
