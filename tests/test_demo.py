@@ -132,3 +132,17 @@ def test_library_does_not_import_the_command_line():
     modules = python("-c", "import sys, exact8, exact8.tf; print(*sys.modules)").stdout.split()
     assert "exact8" in modules
     assert {"typer", "rich", "threadpoolctl", "exact8.cli", "exact8.demo"}.isdisjoint(modules)
+
+
+def test_a_model_without_bfloat16_does_not_import_its_slow_package(tmp_path):
+    source = """if True:
+        import sys, exact8
+        from exact8.demo.model import load_digits
+        exact8.patch_onnxruntime()
+        import onnxruntime
+        onnxruntime.InferenceSession(sys.argv[1]).run(None, {"image": exact8.OrtValue(load_digits()[0][:2])})
+        print("ml_dtypes" in sys.modules)
+    """
+    (tmp_path / "m.onnx").write_bytes(model_bytes())
+    result = python("-c", source, str(tmp_path / "m.onnx"))
+    assert (result.stderr, result.stdout) == ("", "False\n")

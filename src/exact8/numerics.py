@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -16,10 +16,6 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 """While a model is planned, its sizes may be open: see `exact8.sizes`."""
 Rounding: TypeAlias = Literal["half_even", "half_away"]
-
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-HALVES = (np.dtype(np.float16), BFLOAT16)
-"""Types for storage only: arithmetic on them is float32."""
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -70,9 +66,36 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
+@functools.cache
+def bfloat16() -> DType:
+    """Only for a model that has it: ml_dtypes 0.7 takes most of a second to import under NumPy 2.4."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+class _Halves:
+    """A test of membership does not make bfloat16."""
+
+    def __contains__(self, dtype: object) -> bool:
+        return isinstance(dtype, np.dtype) and (dtype == np.float16 or is_bfloat16(dtype))
+
+    def __iter__(self) -> Iterator[DType]:
+        return iter((np.dtype(np.float16), bfloat16()))
+
+
+HALVES = _Halves()
+"""Types for storage only: arithmetic on them is float32."""
+
+
 def is_float(dtype: DType) -> bool:
     """To NumPy, bfloat16 is of another kind."""
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def with_plain_booleans(array: Array) -> Array:

@@ -14,7 +14,7 @@ from exact8.kernels.formula.elementwise import elementwise_step
 from exact8.kernels.formula.terms import OPERATIONS, Term
 from exact8.kernels.formula.transcendental import exp_nonpositive
 from exact8.kernels.view import View
-from exact8.numerics import BFLOAT16
+from exact8.numerics import bfloat16
 from exact8.runtime import Program
 
 INTEGERS = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"]
@@ -183,7 +183,9 @@ def test_bfloat16_conversions():
     assert_same(run("widen_bfloat16", "f4", bits.astype("u2")), (bits << 16).view("f4"))
     x = np.add.outer(bits << 16, np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")).ravel().view("f4")
     for source in (x, x.astype("f8")):
-        assert_same(run("narrow_bfloat16", "u2", source).view(BFLOAT16).astype("f4"), x.astype(BFLOAT16).astype("f4"))
+        assert_same(
+            run("narrow_bfloat16", "u2", source).view(bfloat16()).astype("f4"), x.astype(bfloat16()).astype("f4")
+        )
     # float32 would round these to ties.
     near_ties = np.array([1 + 2.0**-8 + 2.0**-40, 1 + 3 * 2.0**-8 - 2.0**-40, 1e300])
     assert run("narrow_bfloat16", "u2", near_ties).tolist() == [0x3F81, 0x3F81, 0x7F80]

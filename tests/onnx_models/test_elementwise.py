@@ -11,7 +11,7 @@ from onnx import helper
 from text_models import Model
 
 from exact8 import InferenceSession, ModelError
-from exact8.numerics import BFLOAT16
+from exact8.numerics import bfloat16
 
 FUNCTIONS = (
     "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Expm1 Log1p Exp Log Sin Cos Tanh Erf Sigmoid Softplus Gelu Shrink"
@@ -63,7 +63,7 @@ def test_shrink_on_integers():
 
 
 @pytest.mark.parametrize("live", ["x", ""])
-@pytest.mark.parametrize("types", [("u2", "f2", BFLOAT16), ("i4", "f4"), ("u8", "f8"), ("i1", "u1")], ids=str)
+@pytest.mark.parametrize("types", [("u2", "f2", bfloat16()), ("i4", "f4"), ("u8", "f8"), ("i1", "u1")], ids=str)
 def test_bit_cast_keeps_every_bit(isa, types, live):
     data = b"\xff" * 7 + b"\x7f" + np.random.default_rng(0).bytes(4000)
     for source, target in itertools.product(map(np.dtype, types), repeat=2):
@@ -72,7 +72,7 @@ def test_bit_cast_keeps_every_bit(isa, types, live):
         assert (y.dtype, y.tobytes()) == (target, data)
 
 
-@pytest.mark.parametrize(("real", "to"), [("f2", 4), (BFLOAT16, 4), ("f4", 12)])
+@pytest.mark.parametrize(("real", "to"), [("f2", 4), (bfloat16(), 4), ("f4", 12)])
 def test_bit_cast_among_other_nodes(real, to):
     x = np.arange(1, 7).reshape(2, 3).astype(real)
     bits = np.dtype(f"u{x.itemsize}")

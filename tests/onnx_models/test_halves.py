@@ -11,11 +11,11 @@ from text_models import Model
 from exact8 import InferenceSession, ModelError, quantize_model
 from exact8.graph.model import Graph, Node, Port
 from exact8.graph.passes.halves import widen_halves
-from exact8.numerics import BFLOAT16, HALVES
+from exact8.numerics import HALVES, bfloat16
 from exact8.quantizer.analysis.comparison import compare_models
 from exact8.quantizer.data.arrays import StoredArray
 
-each_half = pytest.mark.parametrize("half", HALVES, ids=str)
+each_half = pytest.mark.parametrize("half", [*HALVES], ids=str)
 
 
 def number(dtype):
@@ -178,7 +178,7 @@ def test_the_quantizer_takes_half_inputs(half, tmp_path):
 
 
 def test_a_saved_bfloat16_array_reads_back(tmp_path):
-    np.save(tmp_path / "x.npy", x := normal(BFLOAT16, 2, 3))
+    np.save(tmp_path / "x.npy", x := normal(bfloat16(), 2, 3))
     stored = StoredArray(tmp_path / "x.npy")
     assert_bits([stored.whole(), *stored.rows([[1]])], x, x[1:])
 

@@ -20,7 +20,7 @@ from exact8.jit import Type
 from exact8.kernels.formula import operations  # noqa: F401  Registers what formulas may use.
 from exact8.kernels.formula.terms import Term, linearize
 from exact8.kernels.view import View, inverse
-from exact8.numerics import BFLOAT16, Array, DType, Shape
+from exact8.numerics import Array, DType, Shape, is_bfloat16
 from exact8.plan.layout import is_identity, order_of_largest, settle_moved_axes
 from exact8.plan.memory import SizeTable, check_shape, check_size
 from exact8.plan.operations import Elementwise, Stage, Staged
@@ -306,9 +306,9 @@ class Tensor:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
-        if self.dtype == BFLOAT16:
+        if is_bfloat16(self.dtype):
             return self._widened_bfloat16().to(dtype)
-        if dtype == BFLOAT16:
+        if is_bfloat16(dtype):
             return apply("narrow_bfloat16", self, dtype=_UINT16).reinterpreted(dtype)
         if self.value is not None and (self.dtype.kind != "f" or dtype.kind in "fb"):
             return Tensor.constant(self.value.astype(dtype))

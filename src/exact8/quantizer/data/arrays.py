@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from exact8.frontend.feeds import fits, listed
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
-from exact8.numerics import BFLOAT16, Array, is_float
+from exact8.numerics import Array, bfloat16, is_float
 
 from .samples import Batches, Feed, Samples, dtype_of, fixed_size
 
@@ -34,7 +34,7 @@ class StoredArray:
             if self.dtype.hasobject:
                 raise ValueError("it holds Python objects, not numbers")
         if self.dtype == np.dtype("V2"):  # The format has no name for bfloat16.
-            self.dtype = BFLOAT16
+            self.dtype = bfloat16()
 
     def whole(self) -> Array:
         with self._open() as file:

@@ -15,8 +15,6 @@ from exact8.numerics import Array, DType
 Feed: TypeAlias = dict[str, Array]
 Batches: TypeAlias = Sequence[Sequence[int]]
 
-_DTYPES = {type_name(dtype): dtype for dtype in DTYPES.values()}
-
 
 @dataclass(frozen=True)
 class Preparation:
@@ -68,7 +66,7 @@ class Samples:
 
 
 def dtype_of(port: NodeArg) -> DType:
-    return _DTYPES[port.type]
+    return next(dtype for dtype in DTYPES.values() if type_name(dtype) == port.type)
 
 
 def fixed_size(port: NodeArg, axis: int) -> int | None:
