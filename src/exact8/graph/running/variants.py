@@ -51,7 +51,10 @@ class Variants:
 
     def bind(self, example: Example) -> tuple[Variant, BoundPlan]:
         with default_floats():
-            variant, bound = found = self._find(example) or self._plan(example)
+            try:
+                variant, bound = found = self._find(example) or self._plan(example)
+            except CertainError as error:  # Callers, and their pickles, see only the public type.
+                raise ModelError(str(error)) from error.__cause__
             if not self._has_run:
                 self._has_run = True
                 self._plan_neighbours(variant, example)
