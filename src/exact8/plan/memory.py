@@ -46,4 +46,5 @@ def check_size(dtype: DType, shape: Shape) -> None:
     check_shape(shape)
     size = math.prod(shape) or math.prod([size for size in shape if size]) >> 24
     if size * dtype.itemsize > MAX_BYTES:
-        raise ValueError(f"a tensor of shape {shape} in {dtype} is too large for this machine's memory")
+        article = "an" if dtype.kind == "i" else "a"
+        raise ValueError(f"{article} {dtype} tensor of shape {shape} is too large for this machine's memory")
