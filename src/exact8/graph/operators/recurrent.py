@@ -93,8 +93,9 @@ def gru(
 
 
 def _lstm(
-    layer: RecurrentLayer, w: GateWeights, r: GateWeights, b: Tensor | None, initial_h: Tensor | None, initial_c: Tensor | None,
-    p: Tensor | None, activations: Sequence[Activation], clip: float | None, input_forget: int,
+    layer: RecurrentLayer, w: GateWeights, r: GateWeights, b: Tensor | None, initial_h: Tensor | None,
+    initial_c: Tensor | None, p: Tensor | None, activations: Sequence[Activation], clip: float | None,
+    input_forget: int,
 ) -> list[Tensor]:  # fmt: skip
     """As in ONNX Runtime, `clip` limits the gates and not the cell."""
     f, g = (_clipped(activation, clip) for activation in activations[:2])
