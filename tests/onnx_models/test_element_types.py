@@ -88,7 +88,7 @@ def test_results_whose_types_differ(other, node, retyped, expected):
     assert [x.dtype for x in results] == [other if kind == "o" else np.float32 for kind in expected]
 
 
-@pytest.mark.parametrize("half", HALVES, ids=str)
+@pytest.mark.parametrize("half", list(HALVES), ids=str)
 def test_results_that_do_not_have_the_first_inputs_half_type(half):
     nodes = 'y, k, v = Attention(x, x, f, "", x, f)  has = OptionalHasElement(x)'
     model = Model(nodes, "x f", "y k v has", 23, x=IMAGE.astype(half), f=IMAGE.astype(np.float32))
