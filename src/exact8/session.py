@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from exact8.frontend.collection import collection_paused
 from exact8.frontend.feeds import feedable
 from exact8.frontend.loaded import LoadedModel
 from exact8.frontend.options import (
@@ -143,6 +144,7 @@ def _from_unversioned(old: dict[str, Any]) -> dict[str, Any]:
 
 
 @reports_failed_allocations
+@collection_paused()
 def _load(
     source: Source, ends: tuple[Sequence[str], Sequence[str]], options: SessionOptions, threads: int
 ) -> LoadedModel:

@@ -48,6 +48,11 @@ class Node:
     absorbed: tuple[str, ...] = ()
     """The names of the nodes that a pass merged into this one."""
 
+    def reading(self, inputs: list[str], attributes: dict[str, Any] | None = None) -> Node:
+        """A copy. Passes make one of every node, for which `dataclasses.replace` is too slow."""
+        attributes = self.attributes if attributes is None else attributes
+        return Node(self.op, self.name, inputs, self.outputs, attributes, self.opset, self.absorbed)
+
     def signature(self) -> Hashable:
         """Equal for nodes that compute the same function."""
         attributes = tuple((name, fingerprint(value)) for name, value in sorted(self.attributes.items()))
@@ -97,8 +102,11 @@ def fingerprint(value: object) -> Hashable:
 
 def names_read(node: Node) -> list[str]:
     """Its inputs, and what its subgraphs read from outside."""
-    subgraphs = [value for value in node.attributes.values() if isinstance(value, Graph)]
-    return [name for name in node.inputs if name] + [name for graph in subgraphs for name in graph.free_names()]
+    names = list(filter(None, node.inputs))
+    for value in node.attributes.values():
+        if isinstance(value, Graph):
+            names += value.free_names()
+    return names
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

@@ -6,7 +6,6 @@ ONNX's own inference is not used: it knows no operator of ONNX Runtime's, and so
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from exact8.numerics import DType
 
@@ -46,7 +45,7 @@ class ValueTypes:
         if name:
             known = self[name]
             shape = shape if known.shape is None else known.shape
-            self._ports[name] = replace(known, dtype=known.dtype if dtype is None else dtype, shape=shape)
+            self._ports[name] = Port(name, known.dtype if dtype is None else dtype, shape)
 
     def _shape(self, node: Node) -> Shape | None:
         """Through the operators that a weight may pass, and the rank through those that broadcast."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
@@ -37,7 +38,7 @@ class Kernel(ABC):
     @abstractmethod
     def target(self) -> Target: ...
 
-    @property
+    @functools.cached_property
     def symbol(self) -> str:
         digest = hashlib.sha256(f"{type(self).__module__} {self!r} {self.target!r}".encode()).hexdigest()
         return f"{type(self).__name__}_{digest[:32]}"

@@ -26,6 +26,7 @@ class Type(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(f"{self.kind}{self.bits // 8}")
 
+    @functools.cache  # noqa: B019
     def x(self, lanes: int) -> Type:
         """The same element with another number of lanes: `I32.x(8)`."""
         return Type(self.kind, self.bits, lanes)
@@ -49,6 +50,7 @@ class Type(NamedTuple):
         return low, low + (1 << self.bits) - 1
 
     @property
+    @functools.cache  # noqa: B019
     def ir(self) -> str:
         element = {16: "half", 32: "float", 64: "double"}[self.bits] if self.is_float else f"i{self.bits}"
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"

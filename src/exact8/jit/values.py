@@ -136,7 +136,7 @@ class Value:
             raise TypeError(f"cannot repeat {self.type} to {lanes} lanes")
         vector = self.type.x(lanes)
         first = compute(vector, f"insertelement {vector.ir} poison, {self.typed}, i32 0")
-        return shuffle(first, first, [0] * lanes)
+        return compute(vector, f"shufflevector {first.typed}, {vector.ir} poison, {I32.x(lanes).ir} zeroinitializer")
 
     def __getitem__(self, lanes: int | slice) -> Value:
         picked = range(self.type.lanes)[lanes]
@@ -180,11 +180,11 @@ def compute(type: Type, instruction: str) -> Value:
 
 def constant(type: Type, numbers: float | Iterable[float]) -> Value:
     """A literal: one number for all lanes, or one for each."""
-    listed = list(numbers) if isinstance(numbers, Iterable) else [numbers] * type.lanes
-    if type.lanes == 1:
-        return Value(type, type.literal(listed[0]))
-    element = type.element.ir
-    return Value(type, "<" + ", ".join(f"{element} {type.literal(number)}" for number in listed) + ">")
+    if isinstance(numbers, int | float) or not isinstance(numbers, Iterable):
+        literal = type.literal(numbers)
+        return Value(type, literal if type.lanes == 1 else f"splat ({type.element.ir} {literal})")
+    literals, element = list(map(type.literal, numbers)), type.element.ir
+    return Value(type, literals[0] if type.lanes == 1 else f"<{element} " + f", {element} ".join(literals) + ">")
 
 
 def as_value(operand: Operand, default: Type) -> Value:
@@ -205,8 +205,15 @@ def unify(*operands: Operand) -> list[Value]:
     return [coerce(operand, widest) for operand in operands]
 
 
+def _unify_pair(a: Operand, b: Operand) -> Sequence[Value]:
+    """Most operations are on two scalars or two vectors, and take most of the time to emit a kernel."""
+    if isinstance(a, Value) and not isinstance(b, Value):
+        return a, constant(a.type, b)
+    return (a, b) if isinstance(a, Value) and isinstance(b, Value) and a.type == b.type else unify(a, b)
+
+
 def _arithmetic(a: Operand, b: Operand, signed: str | None, unsigned: str | None, real: str = "") -> Value:
-    a, b = unify(a, b)
+    a, b = _unify_pair(a, b)
     opcode = {"i": signed, "u": unsigned, "f": real}[a.type.kind]
     if not opcode:
         raise TypeError(f"{signed or real} does not apply to {a.type}")

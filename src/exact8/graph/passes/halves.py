@@ -110,7 +110,7 @@ class _Widening:
             if node.op == "com.microsoft.EmbedLayerNormalization" and node.inputs[2] in self._tables:
                 inputs[2] = node.inputs[2]  # It widens the words that it looks up.
             attributes = {name: self._attribute(node, name) for name in node.attributes}
-            self._nodes.append(replace(node, inputs=inputs, attributes=attributes))
+            self._nodes.append(node.reading(inputs, attributes))
             for position, name in enumerate(node.outputs):
                 if name and (half := _half(result_type(node, position, self._half_of.get))):
                     self._half_of[name] = half

@@ -91,7 +91,7 @@ def _merge_duplicates(graph: Graph) -> Graph:
     first_node: dict[Hashable, Node] = {}
     nodes = []
     for original in graph.nodes:
-        node = replace(original, inputs=[renamed.get(name, name) for name in original.inputs])
+        node = original.reading([renamed.get(name, name) for name in original.inputs])
         twin = first_node.setdefault((node.signature(), *node.inputs), node)
         if node.op == "Identity" and kept.isdisjoint(node.outputs):
             renamed[node.outputs[0]] = node.inputs[0]

@@ -6,7 +6,7 @@ import copy
 import functools
 import time
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -212,11 +212,15 @@ def _with_engines(
 def check_support(graph: Graph) -> None:
     unknown: dict[str, list[Node]] = defaultdict(list)
     problems = []
+    sound: set[Hashable] = set()  # Layers repeat.
     for node in all_nodes(graph):
         if (entry := find(node)) is None:
             unknown[node.op].append(node)
-        elif found := entry.problems(node) or subgraph_problems(node):
-            problems.append(f"{node}: {'; '.join(found)}")
+        elif (form := (entry, node.signature(), *map(bool, node.inputs))) not in sound:
+            if found := entry.problems(node) or subgraph_problems(node):
+                problems.append(f"{node}: {'; '.join(found)}")
+            else:
+                sound.add(form)
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         problems[_MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more nodes"]
     lines = [
