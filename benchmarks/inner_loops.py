@@ -13,9 +13,9 @@ import sys
 from exact8 import jit
 from exact8.isa import REGISTRY
 from exact8.kernels.matmul.chains import MultiplyChains
-from exact8.kernels.matmul.gemm import Gemm
 from exact8.kernels.matmul.multipliers import integer_multipliers
 from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
+from exact8.kernels.matmul.panel_product import PanelProduct
 
 # For each back end: its multiply instruction, the products that it makes for one lane, and LLVM's CPU models.
 BACK_ENDS = {
@@ -53,7 +53,9 @@ def main():
     for name, (instruction, _, cpus) in BACK_ENDS.items():
         isa = REGISTRY[name]
         multipliers = integer_multipliers(isa)
-        kernels = [(each.dot, f"{each.dot.rows} x {each.dot.channels}", Gemm(each), None) for each in multipliers]
+        kernels = [
+            (dot, f"{dot.rows} x {dot.channels}", PanelProduct(isa, dot, dot.channels), None) for dot in isa.dots
+        ]
         if any(isinstance(each, ChainMultiplier) for each in multipliers):
             kernels[:0] = [(*names, MultiplyChains(isa), count) for count, names in CHAIN_TILES.items()]
         for strategy, tile, kernel, count in kernels:

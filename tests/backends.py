@@ -1,13 +1,13 @@
 """The back ends under test: those that this CPU runs, and stand-ins for the VNNI ones that it does not.
 
-A stand-in has the real tiles, packing and loop nests. It is compiled for AVX2, with `vpdpbusd` written out.
+A stand-in has the real tiles, packing and loop nests. It is compiled for AVX2, with its own instructions written out.
 """
 
 from dataclasses import asdict, dataclass
 
 from exact8 import available_isas
-from exact8.isa import REGISTRY
-from exact8.isa.vnni import Avx512Vnni, AvxVnni, Vpdpbusd
+from exact8.isa import REGISTRY, Isa
+from exact8.isa.vnni import Avx512Vnni, AvxVnni, Vpdpbusd, Vpdpwssd
 from exact8.kernels.matmul.multipliers import integer_multipliers
 from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
 
@@ -21,10 +21,17 @@ class DefinedVpdpbusd(Vpdpbusd):
         return sums
 
 
+@dataclass(frozen=True, kw_only=True)
+class DefinedVpdpwssd(Vpdpwssd):
+    def multiply_add(self, sums, activations, weights):
+        return sums + (activations << 16 >> 16) * (weights << 16 >> 16) + (activations >> 16) * (weights >> 16)
+
+
 @dataclass(frozen=True)
 class SubstitutedAvxVnni(AvxVnni):
     name = "avx-vnni-substituted"
     dots = tuple(DefinedVpdpbusd(**asdict(dot)) for dot in AvxVnni.dots)
+    lane_dot, word_dot = dots[0], DefinedVpdpwssd(**asdict(AvxVnni.word_dot))
     target = REGISTRY["avx2"].target
 
 
@@ -32,6 +39,8 @@ class SubstitutedAvxVnni(AvxVnni):
 class SubstitutedAvx512Vnni(Avx512Vnni):
     name = "avx512-vnni-substituted"
     dots = tuple(DefinedVpdpbusd(**asdict(dot)) for dot in Avx512Vnni.dots)
+    lane_dot, word_dot = dots[0], DefinedVpdpwssd(**asdict(Avx512Vnni.word_dot))
+    saturate, look_up = Isa.saturate, Isa.look_up
     target = REGISTRY["avx2"].target
 
 

@@ -19,21 +19,26 @@ from exact8.isa import REGISTRY
 from exact8.isa.selftest import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
 from exact8.jit.objects import undefined_symbols
-from exact8.kernels import probes
+from exact8.kernels import bands, probes, together
 from exact8.kernels.conv import depthwise, pooling
-from exact8.kernels.conv.window import CopyPatches
+from exact8.kernels.conv.line_pairs import DepthwiseLinePairs
+from exact8.kernels.conv.patches import CopyPatches, ListPatches
 from exact8.kernels.conv.winograd import Winograd
-from exact8.kernels.formula import elementwise
-from exact8.kernels.formula.terms import Term, linearize
+from exact8.kernels.formula import elementwise, stages
+from exact8.kernels.formula.in_registers import RegisterStage
+from exact8.kernels.formula.ranges import tracking_range
+from exact8.kernels.formula.terms import Term, accumulator, linearize
 from exact8.kernels.matmul import attention, centring, chains, corrections
 from exact8.kernels.matmul.gemm import Gemm
 from exact8.kernels.matmul.multipliers import multiplier_for
 from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
 from exact8.kernels.matmul.multipliers.short_sums import CorrectedMultiplier
-from exact8.kernels.moves import gather, scatter, transpose
+from exact8.kernels.matmul.panel_product import PanelProduct
+from exact8.kernels.moves import gather, interleave, scatter, transpose
 from exact8.kernels.rows import dynamic, extremes, normalization, running, symmetric
 from exact8.kernels.rows.reduction import Reduce, Reduction
 from exact8.kernels.view import View
+from exact8.numerics import Codes
 from exact8.runtime import Ref, floats, scheduler
 
 INNER_LOOPS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/inner_loops.py"))
@@ -71,18 +76,38 @@ def library_prone_formula(isa):
     return elementwise.Evaluate(isa, instructions, (tensor, *[constant] * len(views[1:]), tensor))
 
 
+def stage_of(isa, formula):
+    return elementwise.output_stage(isa, formula, View.of(np.zeros((2, 3), formula.type.dtype)))
+
+
+def requantization(isa, sums=I32):
+    """None where stages do not run in registers."""
+    value = (accumulator(sums) + np.ones(3)).to(F32) * np.full(3, 0.25)
+    return RegisterStage.of(
+        stage_of(
+            isa, stages.finish(value, stages.ResultFormat(U8.dtype, Codes(U8.dtype, np.ones(()), np.ones((), int))))
+        )
+    )
+
+
 def every_kind(isa):
-    architecture = isa.target.architecture
+    architecture, stage = isa.target.architecture, requantization(isa)
     for dot in (*isa.dots, isa.float_dot):
         multiplier, weights = multiplier_for(isa, dot), np.zeros((1, 1, 1), "u1" if dot.weights == I8 else "f4")
         yield from (Gemm(multiplier), probes.MultiplyProbe(isa, dot))
+        yield PanelProduct(isa, dot, dot.channels, False, requantization(isa, dot.sums), isa.has_masks)
         yield multiplier.pack_step(View.of(weights), Ref(), Ref(), 1).kernel
         if dot.sums_in_int16:
             yield from (Gemm(ChainMultiplier(CorrectedMultiplier(isa, dot))), corrections.Trim(isa, dot))
     if isa.word_dot:
-        yield from (Winograd(isa, isa.word_dot, codes) for codes in (U8, I8))
+        yield from (Winograd(isa, isa.word_dot, codes, 64, last) for codes, last in ((U8, 1), (I8, 2)))
     if has_long_chains(isa):
         yield from (centring.Centre(isa), chains.LargestSquares(isa), chains.MultiplyChains(isa))
+    if stage:
+        yield DepthwiseLinePairs(isa, I8, 4 if isa.lane_dot else 2, (3, 3), (2, 2), stage)
+        yield DepthwiseLinePairs(isa, F32, 1, (3, 3), (1, 1), None)
+    yield from (bands.RunBands(isa), together.RunTogether(isa), ListPatches(isa), interleave.Interleave(isa, U8, 3))
+    yield stage_of(isa, tracking_range(accumulator(F32), Ref())).kernel
     yield depthwise.Depthwise(isa, U8, 2 * isa.lanes, gathered=False, taps=9)
     yield depthwise.Depthwise(isa, I8, 2 * isa.lanes, gathered=True, taps=None)
     yield from (
@@ -110,7 +135,7 @@ def test_no_kind_of_kernel_is_left_out():
         importlib.import_module(module.name)
     ours = {kind for kind in descendants(jit.Kernel) if kind.__module__.startswith("exact8.") and is_dataclass(kind)}
     leaves = {kind for kind in ours if not kind.__subclasses__() and not inspect.isabstract(kind)}
-    assert leaves | {symmetric.QuantizeRows} == set(map(type, every_kind(REGISTRY["avx2"])))
+    assert leaves | {symmetric.QuantizeRows, Reduce} == set(map(type, every_kind(REGISTRY["avx2"])))
 
 
 @pytest.mark.parametrize(("name", "architecture", "system"), TARGETS)
@@ -119,7 +144,9 @@ def test_kernels_need_no_library(pretend, name, architecture, system):
     for kernel in every_kind(REGISTRY[name]):
         code = compiler._object(kernel)
         assert code.startswith(SYSTEMS[system][1])
-        assert undefined_symbols(code) == [], kernel
+        # Windows itself probes a frame of over a page, which only the long formula has.
+        may_probe = system == "windows" and isinstance(kernel, elementwise.Evaluate)
+        assert undefined_symbols(code) in ([], [compiler._WINDOWS_STACK_PROBE] * may_probe), kernel
 
 
 @pytest.mark.parametrize("name", ["avx2", "neon", "portable"])
@@ -138,7 +165,7 @@ def test_inner_loops_use_their_instruction_and_spill_nothing(pretend, name, syst
     pretend(isa.target.architecture, system)
     fma = "vfmadd" if isa.target.architecture == "x86_64" else "fmla"
     for dot, instruction, each in [*((dot, multiply, products) for dot in isa.dots), (isa.float_dot, fma, 1)]:
-        assembly = jit.assembly(Gemm(multiplier_for(isa, dot)))
+        assembly = jit.assembly(PanelProduct(isa, dot, dot.channels, False, requantization(isa, dot.sums)))
         loop = "\n".join(INNER_LOOPS["inner_loop"](assembly, instruction))
         frame_pointers = re.findall(r"movq\s%rsp, %(rbp)|(?:mov|add)\s(x29), sp", assembly)
         stack = {"rsp", "sp", *map("".join, frame_pointers)}

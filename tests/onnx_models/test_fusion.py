@@ -1,15 +1,19 @@
 """Kernels that stand for several nodes give the bits that those nodes give apart."""
 
+import itertools
+
 import numpy as np
+import onnx
 import pytest
 from support import assert_same, fenced
-from text_models import S8, U8, Model, codes, floats, scales
+from text_models import S8, U8, Model, codes, floats, quantize, scales
 
-from exact8 import InferenceSession
+from exact8 import InferenceSession, quantize_model
 from exact8.isa import current_isa
 from exact8.kernels.formula import tables
 from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.view import View
+from exact8.plan.fusion import neighbours
 from exact8.runtime import Ref
 
 ATTENTION = """
@@ -185,3 +189,91 @@ def test_a_bias_at_the_ends_of_int32_rounds_once(rng, depth):
     scale = scales(rng)
     model = Model(nodes, x=a, b=b, c=bias, s=scale, ss=scale * scale)
     model.check((a.astype(np.int64) @ b + bias).astype(np.float32) * scale * scale, peer=False)
+
+
+def dynamically_quantized(x):
+    """As ONNX defines it, in float32."""
+    low, high = np.nanmin(x, initial=0), np.nanmax(x, initial=0)
+    scale = (high - low) / np.float32(255)
+    zero_point = np.rint(np.clip(-low / scale, 0, 255))
+    return np.clip(np.rint(np.nan_to_num(x / scale, nan=-999)) + zero_point, 0, 255).astype(U8), scale, U8(zero_point)
+
+
+@pytest.mark.parametrize("producer", ["Add(x, b)", "MatMul(x, w)", "LayerNormalization(x, b)", "Sqrt(x)", "Exp(x)"])
+@pytest.mark.parametrize("shape", [(1, 2), (3, 21), (700, 67)])
+def test_a_producer_finds_the_range(isa, rng, producer, shape):
+    """Lanes past the end hold zeros, of which `Exp` would make ones."""
+    tensors = {"x": floats(rng, *shape), "b": floats(rng, shape[1]) + 9, "w": floats(rng, shape[1], 19)}
+    tensors["x"] -= 9 * (producer == "Exp(x)")
+    tensors["x"][0, 0] = abs(tensors["x"][0, 0]) if producer == "Sqrt(x)" else tensors["x"][0, 0]
+    model = Model(f"t = {producer}  y, s, z = DynamicQuantizeLinear(t)", "x", "y s z", **tensors)
+    assert not any(step.startswith("find range") for step in model.steps())
+    values, threaded = Model(f"y = {producer}", **tensors), InferenceSession(model.data, threads=3)
+    for x in (tensors["x"], tensors["x"] / 2 - (producer == "Exp(x)") * 9):  # A range must not outlive its run.
+        assert_same(tuple(threaded.run(None, {"x": x})), dynamically_quantized(values.ours(x=x)[0]))
+
+
+@pytest.mark.parametrize("exponent", [-120, -61, -59, -3, 0, 59, 70, 115])
+def test_quantizing_divides_exactly_beside_every_tie(isa, rng, exponent):
+    model = Model("y, s, z = DynamicQuantizeLinear(x)", "x", "y s z", x=floats(rng, 3))
+    mantissas = [*rng.uniform(1, 2, 40), 1, 2 - 2**-23, 255 / 128, 255 / 128 * (1 - 2**-24)]
+    for high in np.float32(mantissas) * np.float32(2.0 ** (exponent + 7)):
+        ties = (np.arange(255, dtype=np.float32) + np.float32(0.5)) * (high / np.float32(255))
+        x = np.append((ties.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32), high)
+        for signed in (x, -x):
+            assert_same(tuple(model.ours(x=signed)), dynamically_quantized(signed))
+
+
+def test_products_of_one_input_are_one_step(isa, rng):
+    nodes = "q = MatMulInteger(x, a)  k = MatMulInteger(x, b)  v = MatMulInteger(x, c)"
+    weights = {name: codes(rng, S8, 50, columns) for name, columns in zip("abc", (70, 3, 129), strict=True)}
+    model = Model(nodes, "x", "q k v", x=codes(rng, U8, 2, 5, 50), **weights)
+    (step,) = model.session.explain(model.feeds)
+    assert len(step.nodes) == 3
+    for threads, rows in itertools.product((1, 3), (1, 300)):
+        x = codes(rng, U8, 2, rows, 50)
+        expected = tuple((x.astype(np.int64) @ each).astype(np.int32) for each in weights.values())
+        assert_same(tuple(InferenceSession(model.data, threads=threads).run(None, {"x": x})), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_normalization_quantizes_its_rows(isa, rng, rows, tmp_path, monkeypatch):
+    x, tensors = floats(rng, rows, 70), {"g": floats(rng, 70), "w": floats(rng, 70, 40)}
+    source = Model("n = LayerNormalization(x, g)  p = MatMul(n, w)  y = Relu(p)", x=x, **tensors).data
+    path = tmp_path / "int8.onnx"
+    quantize_model(source, path)
+    fused = InferenceSession(path, threads=3)
+    assert any(step.kernel == "normalize + quantize rows" for step in fused.explain({"x": x}))
+    monkeypatch.setattr(neighbours, "_quantized_rows", lambda *_: None)
+    apart = InferenceSession(path)
+    assert any(step.kernel == "quantize rows" for step in apart.explain({"x": x}))
+    assert_same(fused.run(None, {"x": x})[0], apart.run(None, {"x": x})[0])
+
+
+def test_a_product_that_reads_its_sibling_waits_for_it(rng):
+    nodes = "q = MatMul(x, a)  k = MatMul(x, b)  y = Mul(k, q)"
+    model = Model(nodes, "x", "q y", x=floats(rng, 200, 9), a=floats(rng, 9, 70), b=floats(rng, 9, 70))
+    assert model.steps() == ["matmul float"] * 2
+    np.testing.assert_allclose(model.ours()[1], model.theirs()[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0**-8, 2.0**-9, 2.0**-20, 1e30])
+@pytest.mark.parametrize("zero_point", [U8(0), U8(131), S8(-128)])
+def test_rounding_sums_that_may_or_may_not_pass_int32(isa, scale, zero_point):
+    """Only where they cannot is a float converted directly."""
+    x = np.int32([-(2**31), -(2**24), -257, -1, 0, 1, 2, 3, 5, 640, 2**24, 2**31 - 1] * 7)
+    nodes = "d = DequantizeLinear(x, s)  y = QuantizeLinear(d, unit, z)"
+    model = Model(nodes, x=x, s=scale, unit=2.0**-8, z=zero_point)
+    model.check(quantize(x * np.float64(np.float32(scale)), 2.0**-8, np.asarray(zero_point)), peer=False)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 2, 5, 7), (3, 3, 41, 53), (1, 4, 70, 33)])
+def test_planes_become_pixels(isa, rng, shape):
+    x, offsets = floats(rng, *shape), floats(rng, shape[1], 1, 1)
+    pool = "y = MaxPool<kernel_shape=[1, 1]>(t)"
+    for nodes, expected in [("t = Add(x, b)", x + offsets), ("t = QuantizeLinear(x, s, z)", quantize(x, 0.25, U8(9)))]:
+        model = Model(f"{nodes}  {pool}", x=x, b=offsets, s=0.25, z=U8(9))
+        fixed = onnx.load_from_string(model.data)
+        fixed.graph.input[0].type.tensor_type.shape.dim[1].dim_value = shape[1]
+        for threads in (1, 3):
+            assert_same(InferenceSession(fixed, threads=threads).run(None, {"x": fenced(x)})[0], expected)

@@ -77,7 +77,7 @@ def test_control_inputs_run_first_even_if_nothing_reads_them():
     session, a = scope.compile([op.out]), np.ones((1, 3), np.uint8)
     assert [port.name for port in (*session.get_inputs(), *session.get_outputs())] == ["x", "high", "fc:0"]
     order = [step.nodes for step in session.explain({"x": a, "high": 1.0}) if step.kernel.startswith("matmul")]
-    assert order == [("guard",), ("fc",)]
+    assert [name for step in order for name in step] == ["guard", "fc"]
     for names, count in ((None, 1), ([op.out], 1), ([op.out, op.out], 2)):
         assert len(session.run(names, {"x": a, "high": 1.0})) == count
         with pytest.raises(ModelError, match=r"'guard'.*min_a and max_a"):

@@ -34,7 +34,22 @@ def _widen(pairs: Value) -> Value:
     return _multiply_word_pairs(pairs, jit.constant(I16.x(16), 1))
 
 
-def look_up_32(table: Pointer, indices: Value) -> Value:
+def saturate_by_packing(value: Value, codes: Type, lanes: int) -> Value:
+    """For two or four vectors of this many lanes."""
+
+    def pack(instruction: str, element: Type, a: Value, b: Value) -> Value:
+        name = f"x86.avx2.{instruction}" if lanes == 8 else f"x86.avx512.{instruction}.512"
+        return jit.intrinsic(name, element.x(2 * a.type.lanes), a, b)
+
+    vectors = value.split(lanes)
+    words = [pack("packssdw", I16, *pair) for pair in zip(vectors[::2], vectors[1::2], strict=True)]
+    quads = pack("packuswb" if codes == U8 else "packsswb", I8, words[0], words[-1]).view(I32)
+    # Packing works within each 16 bytes of the register. One permutation undoes both rounds of it.
+    order = [start + vector for vector in range(len(vectors)) for start in range(0, lanes, 4)]
+    return jit.shuffle(quads, quads, order).view(codes)
+
+
+def _look_up_32(table: Pointer, indices: Value) -> Value:
     """A shuffle reads 16 bytes by the low four bits, and gives zero if the top bit is set. The rest select."""
 
     def shuffled(row: int, control: Value) -> Value:
@@ -132,6 +147,7 @@ class Avx2(Isa):
     name = "avx2"
     lanes = 8
     float_tile = (6, 2)
+    finishes_in_registers = rounds_to_integers = True
     word_dot: ClassVar[Dot | None] = WordPairs()
     dots: ClassVar[tuple[Dot, ...]] = (
         SignTransfer(rows=4, vectors=2, cost=1.25, weight_offset=128),
@@ -145,17 +161,10 @@ class Avx2(Isa):
         return Target("x86_64", "x86-64-v3", X86_64_V3)
 
     def saturate(self, value: Value, codes: Type) -> Value:
-        if value.type.lanes != 32:
-            return super().saturate(value, codes)
-        a, b, c, d = value.split(8)
-        words = [jit.intrinsic("x86.avx2.packssdw", I16.x(16), *pair) for pair in ((a, b), (c, d))]
-        packed = jit.intrinsic("x86.avx2.packuswb" if codes == U8 else "x86.avx2.packsswb", I8.x(32), *words)
-        # Packing works within each half of the register. One permutation undoes both rounds of it.
-        quads = packed.view(I32)
-        return jit.shuffle(quads, quads, [0, 4, 1, 5, 2, 6, 3, 7]).view(codes)
+        return saturate_by_packing(value, codes, 8) if value.type.lanes in (16, 32) else super().saturate(value, codes)
 
     def look_up(self, table: Pointer, indices: Value) -> Value:
-        return look_up_32(table, indices) if indices.type.lanes == 32 else super().look_up(table, indices)
+        return _look_up_32(table, indices) if indices.type.lanes == 32 else super().look_up(table, indices)
 
     def multiply_byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         return _multiply_byte_pairs(unsigned, signed)

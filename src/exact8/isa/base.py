@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from exact8 import jit
@@ -44,6 +44,8 @@ class Dot(ABC):
     of 2 and 3. So it is exact only for weights that cannot overflow that."""
     adds_negative_weights: bool = False
     """If set, each sum comes out with its channel's negative weights added."""
+    is_one_instruction: bool = False
+    """Whether `multiply_add` is."""
     cost: float = 1.0
     """Time for 32 products, in the unit of this instruction set's other costs."""
 
@@ -55,6 +57,10 @@ class Dot(ABC):
     def depth(self) -> int:
         """How far one `multiply_add` moves along K."""
         return self.group * self.chain
+
+    def narrowed(self, vectors: int) -> Dot:
+        """For a matrix's last panel, whose columns fill so many vectors. By default that is padded to a whole one."""
+        return self
 
     @abstractmethod
     def load_weights(self, groups: Sequence[Pointer]) -> Any:
@@ -89,12 +95,25 @@ class Isa(ABC):
     float_tile: ClassVar[tuple[int, int]]
     """The rows and vectors of a float32 matmul's register tile."""
 
+    slice_bytes: ClassVar[int] = 24 << 10
+    """The weights that every tile of a block of rows reads in turn. By default they fit the first-level cache."""
+
     word_dot: ClassVar[Dot | None] = None
-    """For int16 operands, where Winograd's convolution has been measured to beat the direct one."""
+    """For int16 operands, where Winograd's convolution can beat the direct one."""
+
+    lane_dot: ClassVar[Dot | None] = None
+    """One whose `multiply_add` also takes four uint8 activations of each lane's own, as an int32."""
+    has_fma: ClassVar[bool] = True
+    rounds_to_integers: ClassVar[bool] = False
+    """Whether one instruction takes a float32 to the nearest int32."""
+    has_masks: ClassVar[bool] = False
+    """Whether loads and stores of some lanes, of any type, cost no more than whole ones."""
+    finishes_in_registers: ClassVar[bool] = False
+    """Whether a short output stage has been measured to be faster inside the loop that makes the sums."""
 
     @property
     def float_dot(self) -> Dot:
-        return FloatDot(self)
+        return FloatDot(self, *self.float_tile)
 
     @property
     @abstractmethod
@@ -139,15 +158,20 @@ class FloatDot(Dot):
     """float32. Each sum takes its products in order of K, so no choice of tile changes a bit."""
 
     isa: Isa
+    rows: int
+    vectors: int
 
     activations = weights = sums = F32
     group = 1
 
     def __post_init__(self) -> None:
-        self.__dict__.update(lanes=self.isa.lanes, rows=self.isa.float_tile[0], vectors=self.isa.float_tile[1])
+        self.__dict__.update(lanes=self.isa.lanes, is_one_instruction=self.isa.has_fma)
 
     def __str__(self) -> str:
         return "float32 FMA"
+
+    def narrowed(self, vectors: int) -> Dot:
+        return replace(self, vectors=vectors)
 
     def load_weights(self, groups: Sequence[Pointer]) -> Value:
         return groups[0].load(self.lanes)

@@ -45,6 +45,7 @@ class Portable(Isa):
     name = "portable"
     lanes = 4
     float_tile = (2, 2)
+    has_fma = False
     dots = (WideningDot(),)
 
     @property

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exact8 import jit
-from exact8.jit import I32, Pointer, Target, Value
+from exact8.jit import I16, I32, U8, U16, Pointer, Target, Type, Value
 
-from .avx2 import X86_64_V3, Avx2, look_up_32
+from .avx2 import X86_64_V3, Avx2, saturate_by_packing
 from .base import Dot, Isa
 
 
@@ -19,8 +19,14 @@ class Vpdpbusd(Dot):
     vectors: int
     cost: float = 1.0
 
+    is_one_instruction = True
+
     def __str__(self) -> str:
         return "vpdpbusd"
+
+    def narrowed(self, vectors: int) -> Dot:
+        """It is taller, as far as the registers for the rows' addresses go."""
+        return replace(self, rows=8, vectors=vectors) if vectors < self.vectors else self
 
     def load_weights(self, groups: Sequence[Pointer]) -> Value:
         return groups[0].view(I32).load(self.lanes)
@@ -32,11 +38,28 @@ class Vpdpbusd(Dot):
         return jit.intrinsic(f"x86.avx512.vpdpbusd.{32 * self.lanes}", sums.type, sums, activations, weights)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Vpdpwssd(Vpdpbusd):
+    """Two products of int16 in each lane, at the same rate."""
+
+    cost: float = 2.0
+
+    activations = weights = I16
+    group = 2
+
+    def __str__(self) -> str:
+        return "vpdpwssd"
+
+    def multiply_add(self, sums: Value, activations: Value, weights: Value) -> Value:
+        return jit.intrinsic(f"x86.avx512.vpdpwssd.{32 * self.lanes}", sums.type, sums, activations, weights)
+
+
 @dataclass(frozen=True)
 class AvxVnni(Avx2):
     name = "avx-vnni"
-    word_dot = None
+    word_dot = Vpdpwssd(lanes=8, rows=6, vectors=2)
     dots = (Vpdpbusd(lanes=8, rows=6, vectors=2),)
+    lane_dot = dots[0]
 
     @property
     def target(self) -> Target:
@@ -45,24 +68,39 @@ class AvxVnni(Avx2):
 
 @dataclass(frozen=True)
 class Avx512Vnni(Isa):
-    """LLVM finds `vpmaddwd` and the saturating narrows from their definitions."""
-
     name = "avx512-vnni"
     lanes = 16
     float_tile = (8, 2)
-    # The narrower tiles load more for each product, but waste less on layers with few channels.
-    dots = (
-        Vpdpbusd(lanes=16, rows=6, vectors=4),
-        Vpdpbusd(lanes=16, rows=8, vectors=2, cost=1.05),
-        Vpdpbusd(lanes=16, rows=8, vectors=1, cost=1.3),
-    )
+    slice_bytes = 128 << 10  # Its tiles are so tall that the second-level cache keeps up with them.
+    has_masks = finishes_in_registers = rounds_to_integers = True
+    dots = (Vpdpbusd(lanes=16, rows=6, vectors=4),)
+    lane_dot = dots[0]
+    word_dot = Vpdpwssd(lanes=16, rows=8, vectors=2)
 
     @property
     def target(self) -> Target:
         avx512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni")
         return Target("x86_64", "x86-64-v4", (*X86_64_V3, *avx512))
 
+    def saturate(self, value: Value, codes: Type) -> Value:
+        return saturate_by_packing(value, codes, 16) if value.type.lanes in (32, 64) else super().saturate(value, codes)
+
     def look_up(self, table: Pointer, indices: Value) -> Value:
-        if indices.type.lanes < 32:
+        lanes = indices.type.lanes
+        if lanes == 64:
+            pairs = indices.view(U16)
+            return (_look_up_words(table, pairs) & 0xFF | _look_up_words(table, pairs >> 8) << 8).view(U8)
+        if lanes < 16:
             return super().look_up(table, indices)
-        return jit.concatenate([look_up_32(table, half) for half in indices.split(32)])
+        return _look_up_words(table, jit.concatenate([indices] * (32 // lanes)).to(U16)).to(U8)[:lanes]
+
+
+def _look_up_words(table: Pointer, indices: Value) -> Value:
+    """From the low byte of each of 32 words, to its low byte. A permutation reads 128 bytes, two at a time."""
+    a, b, c, d = ((table + 64 * part).view(U16).load(32) for part in range(4))
+    low, high = (
+        jit.intrinsic("x86.avx512.vpermi2var.hi.512", U16.x(32), first, indices >> 1, second)
+        for first, second in ((a, b), (c, d))
+    )
+    pair = jit.select(indices & 0x80 != 0, high, low)
+    return jit.select(indices & 1 != 0, pair >> 8, pair)

@@ -16,6 +16,7 @@ _current: ContextVar[Function] = ContextVar("function")
 class Function:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
+        self.aligns_stack = False
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
@@ -62,6 +63,7 @@ class Function:
 
     def module(self, symbol: str, parameters: Sequence[str]) -> str:
         """A whole module that defines this function."""
-        header = f'define void @{symbol}({", ".join(parameters)}) nounwind "no-builtins" {{'
+        aligned = " alignstack(64)" * self.aligns_stack
+        header = f'define void @{symbol}({", ".join(parameters)}) nounwind "no-builtins"{aligned} {{'
         body = [*self._allocations, *self._lines, "  ret void"]
         return "\n".join([header, *body, "}", *self.declarations.values(), ""])

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from .types import I64
-from .values import Value, shuffle
+from .types import I32, I64
+from .values import Value, constant, shuffle
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of so many lanes. The count may be negative, or more than there are, but must fit in int32."""
+    return constant(I32.x(lanes), range(lanes)) < count.to(I32)
 
 
 def interleave(a: Value, b: Value) -> tuple[Value, Value]:

@@ -44,6 +44,11 @@ class Pointer:
         lanes = value.type.lanes if isinstance(value, Value) else 1
         Function.current().do(f"store {coerce(value, self.element.x(lanes)).typed}, {self.typed}, align 1")
 
+    def store_where(self, mask: Value, value: Value) -> None:
+        """The memory of lanes that the mask leaves out is not touched."""
+        stored = coerce(value, self.element.x(mask.type.lanes))
+        effect(f"masked.store.{stored.type.suffix}.p0", stored, self, constant(I32, 1), mask)
+
     def __getitem__(self, index: Value | int) -> Value:
         return (self + index).load()
 
@@ -109,6 +114,11 @@ def _pointer(element: Type, instruction: str) -> Pointer:
 def stack(element: Type, count: int = 1) -> Pointer:
     """A small array on the stack. A frame over a page needs a probe on Windows, so use scratch for more."""
     return Pointer(element, Function.current().allocate(f"[{count} x {element.ir}]"))
+
+
+def align_spills() -> None:
+    """Give up a register for a frame pointer. Without one, a vector that is spilled may straddle two cache lines."""
+    Function.current().aligns_stack = True
 
 
 def effect(name: str, *arguments: Pointer | Value) -> None:

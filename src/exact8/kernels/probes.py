@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
 from exact8 import jit
 from exact8.isa import Dot
-from exact8.jit import BOOL, I32, Pointer, Value, Var, loop
+from exact8.jit import I32, Pointer, Value, Var, loop
+from exact8.runtime import CACHE_LINE
 
 from .base import IsaKernel
-from .matmul.tiles import multiply_panel
-
-PROBE_REPEATS = 400
 
 
 @dataclass(frozen=True)
 class MultiplyProbe(IsaKernel):
-    """The register tile alone, on operands in the first-level cache, `PROBE_REPEATS` times."""
+    """A tile's multiply instructions alone, `rounds` times, on operands that stay in registers."""
 
     dot: Dot
 
-    def emit(self, zeros: Pointer, sums: Pointer, depth: Value) -> None:
-        dot, rows = self.dot, jit.constant(jit.I64, self.dot.rows)
-        for _ in loop(0, PROBE_REPEATS):
-            panel, out = zeros.view(dot.weights), sums.view(dot.sums)
-            multiply_panel(dot, zeros, depth, rows, panel, depth, out, dot.channels, jit.constant(BOOL, 0), None)
+    def emit(self, zeros: Pointer, rounds: Value) -> None:
+        dot = self.dot
+
+        def activations(row: Value | int) -> Any:
+            return dot.load_activations([(zeros + row * CACHE_LINE).view(dot.activations)] * dot.stacked_rows)
+
+        panels = [(zeros + vector * CACHE_LINE).view(dot.weights) for vector in range(dot.vectors)]
+        weights, held = [dot.load_weights([panel] * dot.chain) for panel in panels], activations(0)
+        # Each starts from its own load, or LLVM would compute one for all.
+        width, stacks = dot.zero().type.lanes, range(dot.rows // dot.stacked_rows)
+        places = [
+            [zeros.view(dot.sums) + (row * dot.vectors + at) * width for at in range(dot.vectors)] for row in stacks
+        ]
+        tile = [[Var(place.load(width)) for place in row] for row in places]
+        for round_ in loop(0, rounds):
+            for row, accumulators in enumerate(tile):
+                # LLVM would take a product that is an instruction of its own out of the loop.
+                left = held if dot.is_one_instruction else activations((round_ & 1) + row)
+                for accumulator, right in zip(accumulators, weights, strict=True):
+                    accumulator.set(dot.multiply_add(accumulator, left, right))
+        for place, accumulator in zip(itertools.chain(*places), itertools.chain(*tile), strict=True):
+            place.store(accumulator)
 
 
 @dataclass(frozen=True)

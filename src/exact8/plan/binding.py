@@ -31,7 +31,7 @@ class PlanError(ValueError):
 class Label(NamedTuple):
     """What `explain` says about a step."""
 
-    origin: Any
+    origins: tuple[Any, ...]
     kernel: str
     kind: Kind
     why_float: str = ""
@@ -49,11 +49,11 @@ class Plan:
 
     def __init__(self, form: Form, isa: Isa, threads: int) -> None:
         """Fuses and lowers. After an error, the form's origin is the node to blame."""
-        scope, operations = form.scope, fuse(form.operations, isa, form.temporaries)
+        scope, (operations, self.status_words) = form.scope, fuse(form.operations, isa, form.temporaries)
         placed = {~each.temporary.buffer: each.argument for each in operations if isinstance(each, Placement)}
         used = {~ref.buffer for each in operations for ref in each.writes() if ref.buffer < 0}
         self.arguments = _without_unread_tables(form.arguments, operations)
-        self.faults, self._temporaries = form.faults, form.temporaries
+        self.faults, self._temporaries = form.faults, {~index: form.temporaries[index] for index in used}
         tables = [each for each in self.arguments if isinstance(each.source, SizeTable)]
         self.tabulated_by: list[Any] = [*dict.fromkeys(each.origin for each in tables if each.origin)]
         self._stored = [form.temporaries[index] for index in sorted(used - placed.keys())]
@@ -71,7 +71,7 @@ class Plan:
             scope.subject = operation.origin
             for step, kernel, kind in lower(operation, how):
                 steps.append(step)
-                self.labels.append(Label(operation.origin, kernel, kind, operation.why_float, operation.remarks))
+                self.labels.append(Label(operation.origins(), kernel, kind, operation.why_float, operation.remarks))
         scope.subject = None
         sizes = [buffer.nbytes if index in used else 0 for index, buffer in enumerate(form.temporaries)]
         self._program = program = Program(steps, 1 + len(form.arguments), threads, sizes, placed)
@@ -114,7 +114,7 @@ class Plan:
     def work(self, values: Sequence[int]) -> Iterator[Work]:
         """Of each step."""
         buffers = {argument(1 + index).buffer: buffer for index, buffer in enumerate(self.arguments)}
-        buffers |= {~index: buffer for index, buffer in enumerate(self._temporaries)}
+        buffers |= self._temporaries
         for work, reached in zip(self._work, self._program.buffers_of_steps, strict=True):
             touched = [buffers[index] for index in reached if index in buffers]
             sizes = [math.prod(self._shape(buffer.shape, values)) * buffer.dtype.itemsize for buffer in touched]
@@ -171,7 +171,7 @@ class BoundPlan:
         self.nbytes = program.nbytes + sum([each.nbytes for each in sources if isinstance(each, np.ndarray)])
 
     def run(self, inputs: Sequence[Array], timings: list[float] | None = None) -> list[Array]:
-        status = np.zeros(3, np.int64)
+        status = np.zeros(self.plan.status_words, np.int64)
         arrays: list[Array] = [status]
         outputs: list[Array] = []
         for source in self._sources:

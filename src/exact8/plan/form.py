@@ -16,7 +16,9 @@ from .memory import Buffer, SizeTable, check_shape
 from .operations import PlanOperation
 
 STATUS = argument(0)
-"""Where a kernel reports a fault. The other arguments follow."""
+"""Words that are zero when a run starts. The other arguments follow it."""
+FAULT_WORDS = 3
+"""The first of them, where a kernel reports a fault. Each of the rest holds a tensor's range."""
 
 
 class FaultMessage(NamedTuple):

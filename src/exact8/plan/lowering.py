@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 from exact8.isa import Isa
 from exact8.jit import F32, Type
+from exact8.kernels.bands import Link, bands_step
+from exact8.kernels.conv import line_pairs
 from exact8.kernels.conv.convolution import convolution_step
 from exact8.kernels.conv.pooling import FloatDepthwise, PoolWindow
 from exact8.kernels.conv.sliding import sliding_step
 from exact8.kernels.formula.elementwise import (
-    Evaluator,
+    OutputStage,
     elementwise_round,
     elementwise_step,
     output_stage,
@@ -24,18 +26,20 @@ from exact8.kernels.matmul.attention import Stages, attention_step
 from exact8.kernels.matmul.gemm import gemm_step
 from exact8.kernels.matmul.operands import Activations, Planes, RightOperand
 from exact8.kernels.moves.gather import gather_step
+from exact8.kernels.moves.interleave import interleave_step
 from exact8.kernels.moves.scatter import scatter_step
 from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.rows.dynamic import dynamic_quantize_steps
 from exact8.kernels.rows.normalization import Softmax, rows_step
 from exact8.kernels.rows.symmetric import quantize_rows_step
+from exact8.kernels.together import together
 from exact8.kernels.view import View
 from exact8.numerics import DType, Shape, Span, row_count
-from exact8.runtime import Rounds, Step
+from exact8.runtime import Ref, Rounds, Step
 from exact8.sizes import same
 
 from . import operations
-from .layout import has_narrow_pixels, memory_order, order_of_largest
+from .layout import has_narrow_pixels, is_identity, memory_order, order_of_largest
 from .operations import PlanOperation, Staged
 
 Kind: TypeAlias = Literal["int8", "float", "integer", "numpy"]
@@ -50,7 +54,7 @@ class Lowering(NamedTuple):
     def rows_of(self, shape: Shape) -> Span:
         return self.rows or Span(0, row_count(shape))
 
-    def stage_of(self, operation: Staged) -> Evaluator:
+    def stage_of(self, operation: Staged) -> OutputStage:
         return output_stage(self.isa, *operation.stage)
 
 
@@ -88,11 +92,12 @@ def _(operation: operations.Elementwise, how: Lowering) -> Iterator[Lowered]:
         if step := transpose_step(isa, source, out.transpose(order), how.threads):
             yield Lowered(step, "transpose", _kind(out.dtype))
             return
-    views = linearize(formula)[1]
+    views, step = linearize(formula)[1], None
     # Between two layouts, follow the result's unless its rows are pixels too short for a vector, like RGB.
     if is_narrow:
         order = order_of_largest(views, out.shape)
-    step = elementwise_step(isa, formula.transposed(order), out.transpose(order), how.threads)
+        step = interleave_step(isa, formula, out, how.threads) if is_identity(order) else None
+    step = step or elementwise_step(isa, formula.transposed(order), out.transpose(order), how.threads)
     kind = _kind(out.dtype, *(view.dtype for view in views if same(view.size, out.size)))
     yield Lowered(step, "copy" if source else "elementwise", kind)
 
@@ -108,6 +113,15 @@ def _(operation: operations.MatrixProduct, how: Lowering) -> Iterator[Lowered]:
 
 
 @lower.register
+def _(operation: operations.SiblingProducts, how: Lowering) -> Iterator[Lowered]:
+    parts = [part for member in operation.members for part in lower(member, how)]
+    step = together(how.isa, [cast(Step, part.step) for part in parts])
+    yield Lowered(
+        step, f"{'; '.join(dict.fromkeys(part.kernel for part in parts))}, {len(parts)} in one", parts[0].kind
+    )
+
+
+@lower.register
 def _(operation: operations.FusedAttention, how: Lowering) -> Iterator[Lowered]:
     isa, rows = how.isa, operation.stage.out.shape[:-1]
     scores, probabilities = (
@@ -115,7 +129,7 @@ def _(operation: operations.FusedAttention, how: Lowering) -> Iterator[Lowered]:
         for formula in (operation.scores, operation.probabilities)
     )
     factors = operation.queries, operation.keys, operation.values
-    stages = Stages(scores, probabilities, how.stage_of(operation))
+    stages = Stages(scores, probabilities, how.stage_of(operation).evaluator)
     step = attention_step(isa, rows[:-1], factors, operation.key_factor, stages, how.threads)
     yield Lowered(step, f"attention, {isa.float_dot}", "float")
 
@@ -133,9 +147,12 @@ def _(operation: operations.Convolution, how: Lowering) -> Iterator[Lowered]:
 
 @lower.register
 def _(operation: operations.FloatDepthwiseConvolution, how: Lowering) -> Iterator[Lowered]:
-    images, shape, kernel = operation.images, operation.stage.out.shape, FloatDepthwise(how.isa, F32)
-    result = shape[-1], how.rows_of(shape), how.stage_of(operation), how.threads
-    step = sliding_step(kernel, images, operation.window, operation.padding, *result, weights=operation.taps)
+    images, window, shape = operation.images, operation.window, operation.stage.out.shape
+    source, result = (images, window, operation.padding), (how.rows_of(shape), how.stage_of(operation), how.threads)
+    if line_pairs.suits(how.isa, images, window, result[0]):
+        step = line_pairs.line_pairs_step(how.isa, *source, operation.taps, 1, *result)
+    else:
+        step = sliding_step(FloatDepthwise(how.isa, F32), *source, shape[-1], *result, weights=operation.taps)
     yield Lowered(step, "conv, depthwise float32 FMA", "float")
 
 
@@ -149,9 +166,41 @@ def _(operation: operations.Pooling, how: Lowering) -> Iterator[Lowered]:
 
 
 @lower.register
+def _(operation: operations.Banded, how: Lowering) -> Iterator[Lowered]:
+    lowered: list[Lowered] = []
+
+    def link(member: operations.Windowed, passes_on: Ref | None) -> Link:
+        def step(rows: Span) -> Step:
+            lowered.extend(lower(member, Lowering(how.isa, 1, rows)))
+            return cast(Step, lowered[-1].step)
+
+        _, lines, width, channels = member.stage.out.shape
+        return Link(step, member.window.y, lines, width, width * channels * member.stage.out.dtype.itemsize, passes_on)
+
+    *passing, last = operation.members
+    links = [link(member, member.stage.out.ref) for member in passing] + [link(last, None)]
+    step = bands_step(how.isa, links, last.stage.out.shape[0], how.threads)
+    kind: Kind = "float" if any(each.kind == "float" for each in lowered) else "int8"
+    names, _, details = zip(*[each.kernel.partition(", ") for each in lowered], strict=True)
+    yield Lowered(step, f"{' + '.join(names)}, {'; '.join(['in bands', *filter(None, details)])}", kind)
+
+
+@lower.register
 def _(operation: operations.RowNormalization, how: Lowering) -> Iterator[Lowered]:
-    step = rows_step(operation.kernel, operation.values, operation.epsilon, how.stage_of(operation), how.threads)
-    yield Lowered(step, "softmax" if isinstance(operation.kernel, Softmax) else "normalize", "float")
+    yield _normalization(operation, how)
+
+
+@lower.register
+def _(operation: operations.QuantizedNormalization, how: Lowering) -> Iterator[Lowered]:
+    normalization, quantization = operation.members
+    lowered = _normalization(normalization, how, _row_quantization(quantization, how, None))
+    yield lowered._replace(kernel=f"{lowered.kernel} + quantize rows")
+
+
+def _normalization(operation: operations.RowNormalization, how: Lowering, follower: Step | None = None) -> Lowered:
+    output = how.stage_of(operation).evaluator
+    step = rows_step(operation.kernel, operation.values, operation.epsilon, output, how.threads, follower)
+    return Lowered(step, "softmax" if isinstance(operation.kernel, Softmax) else "normalize", "float")
 
 
 @lower.register
@@ -182,16 +231,23 @@ def _(operation: operations.Scattering, how: Lowering) -> Iterator[Lowered]:
 @lower.register
 def _(operation: operations.RangeQuantization, how: Lowering) -> Iterator[Lowered]:
     values = operation.values
-    steps = dynamic_quantize_steps(how.isa, values.ref, values.size, operation.ranges, operation.results, how.threads)
-    yield Lowered(steps[0], "find range", "int8")
-    yield Lowered(steps[1], "quantize to range", "int8")
+    ranges, is_tracked = operation.tracked or operation.ranges, operation.tracked is not None
+    find, quantize = dynamic_quantize_steps(
+        how.isa, values.ref, values.size, ranges, operation.results, how.threads, is_tracked=is_tracked
+    )
+    if find:
+        yield Lowered(find, "find range", "int8")
+    yield Lowered(quantize, "quantize to range", "int8")
 
 
 @lower.register
 def _(operation: operations.RowQuantization, how: Lowering) -> Iterator[Lowered]:
+    yield Lowered(_row_quantization(operation, how, how.threads), "quantize rows", "int8")
+
+
+def _row_quantization(operation: operations.RowQuantization, how: Lowering, threads: int | None) -> Step:
     values, rows = operation.values, how.rows_of(operation.values.shape)
-    step = quantize_rows_step(how.isa, values, operation.codes, operation.scales, rows, how.threads, operation.scheme)
-    yield Lowered(step, "quantize rows", "int8")
+    return quantize_rows_step(how.isa, values, operation.codes, operation.scales, rows, threads, operation.scheme)
 
 
 @lower.register

@@ -49,6 +49,10 @@ class PlanOperation:
     def writes(self) -> list[Ref]:
         raise NotImplementedError
 
+    def origins(self) -> tuple[Any, ...]:
+        """The last node of each of its results."""
+        return (self.origin,)
+
 
 @dataclass(eq=False, kw_only=True)
 class Staged(PlanOperation):
@@ -67,6 +71,26 @@ class Staged(PlanOperation):
 
 
 @dataclass(eq=False)
+class Joined(PlanOperation):
+    """Neighbouring operations that run as one step. All of their results are stored."""
+
+    members: tuple[PlanOperation, ...]
+
+    def __post_init__(self) -> None:
+        self.origin, self.why_float = self.members[-1].origin, self.members[-1].why_float
+        self.remarks = tuple([remark for member in self.members for remark in member.remarks])
+
+    def reads(self) -> list[Ref]:
+        return [ref for member in self.members for ref in member.reads()]
+
+    def writes(self) -> list[Ref]:
+        return [ref for member in self.members for ref in member.writes()]
+
+    def origins(self) -> tuple[Any, ...]:
+        return tuple([member.origin for member in self.members])
+
+
+@dataclass(eq=False)
 class Elementwise(Staged):
     """Only a stage. Its result may be empty."""
 
@@ -80,6 +104,13 @@ class MatrixProduct(Staged):
 
     def operands(self) -> list[Ref]:
         return [self.left.ref, self.right.weights.panels]
+
+
+@dataclass(eq=False)
+class SiblingProducts(Joined):
+    """Products of one left operand, such as queries, keys and values, none of which reads another's result."""
+
+    members: tuple[MatrixProduct, ...]
 
 
 @dataclass(eq=False)
@@ -132,6 +163,18 @@ class FloatDepthwiseConvolution(Windowed):
 @dataclass(eq=False)
 class Pooling(Windowed):
     reduction: Reduction
+
+
+@dataclass(eq=False)
+class Banded(Staged):
+    """A chain in which each reads the result of the one before. Only the last is stored whole, by this `stage`."""
+
+    members: tuple[Windowed, ...]
+
+    def operands(self) -> list[Ref]:
+        passed = {member.stage.out.ref.buffer for member in self.members[:-1]}
+        reads = [ref for member in self.members[:-1] for ref in member.reads()] + self.members[-1].operands()
+        return [ref for ref in reads if ref.buffer not in passed]
 
 
 @dataclass(eq=False)
@@ -217,6 +260,8 @@ class RangeQuantization(PlanOperation):
     values: View
     ranges: Ref
     results: tuple[Ref, Ref, Ref]
+    tracked: Ref | None = None
+    """Where what made the values has left their range, if it has."""
 
     def reads(self) -> list[Ref]:
         return [self.values.ref]
@@ -239,6 +284,13 @@ class RowQuantization(PlanOperation):
 
     def writes(self) -> list[Ref]:
         return [self.codes, self.scales.ref]
+
+
+@dataclass(eq=False)
+class QuantizedNormalization(Joined):
+    """Each row is quantized as soon as it is stored."""
+
+    members: tuple[RowNormalization, RowQuantization]
 
 
 @dataclass(eq=False)

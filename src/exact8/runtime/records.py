@@ -103,6 +103,11 @@ def _flatten(fields: Iterable[Any], words: list[Any], refs: list[Ref]) -> None:
             words.append(item)
 
 
+def words_in(fields: Iterable[Any]) -> int:
+    """How many `Ref.record` writes."""
+    return sum([2 if type(item) is Ref else words_in(item) if isinstance(item, tuple) else 1 for item in fields])
+
+
 def read(layout: type, records: Pointer, buffers: Pointer, index: Value | int = 0) -> Any:
     """In a kernel, load one of an array of records: integers become Values, and addresses Pointers."""
     words = records.view(I64) + index * _word_count(layout)

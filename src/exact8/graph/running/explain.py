@@ -36,7 +36,7 @@ class Timeline:
     def add_host_call(self, node: Node, seconds: float, branch: Timeline) -> None:
         """`branch` is what it did in a subgraph, which counts as part of this step."""
         remarks = (*(text for _, text in branch.remarks), *(text for step in branch.steps for text in step[0].remarks))
-        label = Label(node, "NumPy", "numpy", "this operator has no kernel", tuple(dict.fromkeys(remarks)))
+        label = Label((node,), "NumPy", "numpy", "this operator has no kernel", tuple(dict.fromkeys(remarks)))
         self.steps.append((label, Work(), seconds))
 
 
@@ -64,8 +64,8 @@ def report(
     claimed = {call.node for segment in segments for call in segment.known}
     reports = []
     for runs in zip(*(timeline.steps for timeline in timelines), strict=True):
-        (last, kernel, kind, note, remarks), work, _ = runs[0]
-        fused = [last] if last else []
+        (origins, kernel, kind, note, remarks), work, _ = runs[0]
+        fused = list(dict.fromkeys(filter(None, origins)))
         claimed.update(fused)
         # What a step reads was computed by earlier steps, so the unclaimed nodes behind it are its own.
         for node in fused:

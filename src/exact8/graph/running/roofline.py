@@ -1,4 +1,4 @@
-"""The least time that a step's multiplies and bytes allow, from rates measured on this machine."""
+"""The least time that a step's multiplies and bytes allow, from the bare instructions' rates on this machine."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import NamedTuple
 from exact8 import jit
 from exact8.isa import Dot, Isa
 from exact8.kernels.matmul.multipliers import integer_multipliers
-from exact8.kernels.probes import PROBE_REPEATS, MultiplyProbe, ReadProbe
+from exact8.kernels.probes import MultiplyProbe, ReadProbe
 from exact8.plan.binding import Work
 from exact8.runtime import aligned_empty
 from exact8.runtime.cpu import usable_cpus
 
-_ROW_BYTES, _TRIES = 768, 9
+_ROUNDS, _PROBE_BYTES, _TRIES = 20_000, 8192, 25
 _CACHED_BYTES, _MAX_STREAM_BYTES = 256 << 10, 64 << 20
 
 
@@ -44,12 +44,10 @@ class Roofline(NamedTuple):
 
 @functools.cache
 def _multiply_rate(isa: Isa, dot: Dot) -> float:
-    depth = _ROW_BYTES // dot.weights.size
-    zeros, sums = aligned_empty(_ROW_BYTES * max(dot.channels, dot.rows)), aligned_empty(4 * dot.rows * dot.channels)
+    zeros = aligned_empty(_PROBE_BYTES)
     zeros.fill(0)
-    probe = jit.function(MultiplyProbe(isa, dot))
-    multiply = functools.partial(probe, zeros.ctypes.data, sums.ctypes.data, depth)
-    return PROBE_REPEATS * dot.rows * dot.channels * depth / _best_seconds(multiply)
+    multiply = functools.partial(jit.function(MultiplyProbe(isa, dot)), zeros.ctypes.data, _ROUNDS)
+    return _ROUNDS * dot.rows * dot.channels * dot.depth / _best_seconds(multiply)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from exact8.kernels.matmul.multipliers import PackedWeights, multiplier_for_any_
 from exact8.kernels.matmul.packing import MANY_ROWS, pack_weights
 from exact8.kernels.matmul.product import Integers, Product
 from exact8.kernels.view import View
-from exact8.numerics import Array, DType, Shape, reach, round_up, sum_bound
+from exact8.numerics import Array, DType, Shape, reach, sum_bound
 from exact8.plan.operations import WeightPacking
 from exact8.sizes import is_open, same
 
@@ -128,7 +128,7 @@ def pack(
     multiplier, matrices = multiplier_for_any_weights(trace.isa, source.dtype), math.prod(source.shape[:-2])
     depth, columns = source.shape[-2:]
     panels = trace.allocate(UINT8, (multiplier.panel_bytes((matrices, depth, columns)),)).ref
-    sums = trace.allocate(INT32, (2, matrices, round_up(columns, multiplier.dot.channels)))
+    sums = trace.allocate(INT32, (2, matrices, multiplier.padded_columns(columns)))
     packed = PackedWeights(multiplier, matrices, depth, columns, panels, np.empty(0))
     if matrices and columns:
         trace.add(WeightPacking(source, packed, sums.ref))

@@ -12,15 +12,17 @@ from exact8.isa import Isa
 from exact8.numerics import Array, DType, Shape, Span
 from exact8.runtime import Ref, Step
 
-from ..formula.elementwise import Evaluator
+from ..formula.elementwise import OutputStage
 from ..formula.terms import Term
 from ..matmul.gemm import gemm_step
+from ..matmul.multipliers import multiplier_for_any_weights
 from ..matmul.operands import Activations, Planes, RightOperand
 from ..matmul.packing import pack_weights
 from ..matmul.product import Integers, Product
 from ..view import View
 from . import winograd
 from .depthwise import DepthwiseWeights
+from .patches import Patches
 from .window import Window
 
 
@@ -30,14 +32,17 @@ def is_depthwise(isa: Isa, groups: int, group_channels: int, channels: int) -> b
 
 
 def convolution_step(
-    isa: Isa, images: View, window: Window, padding: Ref, operand: RightOperand, pixels: Span, output: Evaluator,
+    isa: Isa, images: View, window: Window, padding: Ref, operand: RightOperand, pixels: Span, output: OutputStage,
     threads: int,
 ) -> Step:  # fmt: skip
     """One matrix a group. `images` is NHWC with contiguous channels. `padding` is the byte for zero."""
     groups = operand.weights.matrices
     tap_bytes = images.shape[3] // groups * images.dtype.itemsize
-    planes = Planes.of_groups(groups, tap_bytes, operand.weights.columns, pixels)
-    activations = Activations(images.ref, images.dtype, window.over(images), tap_bytes, padding)
+    geometry = window.over(images)
+    all_pixels = images.shape[0] * geometry.y.out_size * geometry.x.out_size
+    planes = Planes.of_groups(groups, tap_bytes, operand.weights.columns, all_pixels, pixels)
+    line_bytes = operand.weights.depth // window.y.taps * images.dtype.itemsize
+    activations = Activations(images.ref, images.dtype, Patches(geometry, tap_bytes, line_bytes, padding))
     return gemm_step(isa, activations, operand, planes, output, threads)
 
 
@@ -50,7 +55,7 @@ class ConvolutionWeights(Protocol):
     def exact_sums(self, input_zero_point: Integers, bias: Array | int = 0) -> Term: ...
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: OutputStage, threads: int
     ) -> Step: ...
 
 
@@ -69,7 +74,7 @@ class DirectWeights:
         return self.product.exact_sums(input_zero_point, bias)
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: OutputStage, threads: int
     ) -> Step:
         return convolution_step(isa, images, window, padding, self.product.operand, pixels, output, threads)
 
@@ -80,14 +85,31 @@ def pack_convolution(
     """Pack HWIO weights for results of about this shape, without its channels. None is for a single use."""
     height, width, group_channels, channels = weights.shape
     if is_depthwise(isa, groups, group_channels, channels):
-        return DepthwiseWeights.pack(isa, weights.reshape(height * width, channels), zero_point, groups)
+        return DepthwiseWeights.pack(isa, weights[:, :, 0], zero_point, groups)
     pays = pixels and groups == 1 and winograd.pays(isa, weights.shape, window, pixels)
     if pays and (transformed := winograd.WinogradWeights.pack(isa, weights, zero_point, input_dtype)):
         return transformed
     weights, groups = _merge_narrow_groups(weights, zero_point, groups, 2 * isa.lanes)
-    matrices = weights.reshape(math.prod(weights.shape[:3]), groups, channels // groups).swapaxes(0, 1)
+    lines = weights.transpose(3, 0, 1, 2).reshape(channels, height, width * weights.shape[2])
+    if groups == 1 and height > 1:
+        lines = _pad_lines(isa, lines, zero_point, input_dtype)
+    matrices = lines.reshape(groups, channels // groups, height * lines.shape[2]).swapaxes(1, 2)
     packed = pack_weights(isa, matrices, math.prod(pixels) if pixels else None)
     return DirectWeights(Product.of(packed, (input_dtype, weights.dtype), zero_point, (channels,)))
+
+
+def _pad_lines(isa: Isa, lines: Array, zero_point: Array, input_dtype: DType) -> Array:
+    """To whole steps along K, where that lets a window's lines be read in place, as in a first layer."""
+    multiplier, middle = multiplier_for_any_weights(isa, lines.dtype), 128 * (lines.dtype == np.uint8)
+    gap = -lines.shape[2] % multiplier.dot.depth
+    if (
+        not gap
+        or not multiplier.reads_segments
+        or multiplier.activation_shift(input_dtype)
+        or np.any(zero_point != middle)
+    ):
+        return lines
+    return np.pad(lines, ((0, 0), (0, 0), (0, gap)), constant_values=middle)
 
 
 def _merge_narrow_groups(weights: Array, zero_point: Array, groups: int, width: int) -> tuple[Array, int]:

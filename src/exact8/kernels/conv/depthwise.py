@@ -1,4 +1,4 @@
-"""Depthwise convolution: channels in the lanes, and two taps to a multiply."""
+"""Depthwise convolution's weights, and its kernel for any window: channels in the lanes, two taps to a multiply."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from exact8.jit import I16, I32, I64, Pointer, Type, Value, Var, loop
 from exact8.numerics import Array, Span, round_up
 from exact8.runtime import Ref, Step, aligned_empty
 
-from ..formula.elementwise import Evaluator
+from ..formula.elementwise import OutputStage
 from ..matmul.product import CentredWeights
 from ..view import View
+from . import line_pairs
 from .sliding import Sliding, sliding_step
 from .window import Window
 
@@ -30,46 +31,72 @@ def _interleaved_order(channels: int) -> list[int]:
     return sorted(range(channels), key=lambda channel: channel % 8 >= 4)
 
 
-@dataclass(frozen=True, eq=False)
-class DepthwiseWeights(CentredWeights):
-    """`packed` is int16 [block][pair of taps][channel, in interleaved order][2], less the zero point.
+class _Blocks(NamedTuple):
+    """A block is two vectors of channels. The last ends with the last channel, so that no load passes a pixel."""
 
-    A block is two vectors of channels. The last ends with the last channel, so that no load passes a pixel.
-    """
-
+    pairs: Array
+    """int16 [block][pair of taps][channel, in interleaved order][2]."""
     sources: Array | None
     """[block][channel]: the input channel to read, unless it is the output's own and a block fits."""
     width: int
 
+
+@dataclass(frozen=True, eq=False)
+class DepthwiseWeights(CentredWeights):
+    """`packed` is int16 [height, width, channel], less the zero point. A kernel's layout is made when it is chosen."""
+
+    isa: Isa
+    input_channels: int
+
     @staticmethod
     def pack(isa: Isa, weights: Array, zero_point: Array, input_channels: int) -> DepthwiseWeights:
-        """`weights` is [taps, output channels]."""
-        taps, channels = weights.shape
-        width = 2 * isa.lanes
-        if channels < width:  # Half a vector is still faster than gathering.
-            width = max(isa.lanes, 8)
-        centred = np.zeros((round_up(taps, 2), channels), np.int16)
-        centred[:taps] = weights.astype(np.int16) - zero_point  # NumPy 1 would subtract a scalar in 8 bits.
+        centred = weights.astype(np.int16) - zero_point.astype(np.int16)
+        return DepthwiseWeights(centred, centred.sum((0, 1), np.int64), isa, input_channels)
+
+    def __str__(self) -> str:
+        return "depthwise"
+
+    def step(
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: OutputStage, threads: int
+    ) -> Step:
+        channels, taps = self.sums.size, math.prod(window.taps)
+        if channels == self.input_channels and line_pairs.suits(isa, images, window, pixels):
+            stacks = Ref.to(self._stacks), self._stacks.shape[-1]
+            return line_pairs.line_pairs_step(isa, images, window, padding, *stacks, pixels, output, threads)
+        pairs, sources, width = self._blocks
+        held = taps if taps <= _HELD_TAPS and sources is None else None
+        kernel = Depthwise(isa, Type.of(images.dtype), width, sources is not None, held)
+        tables = Ref.to(pairs), Ref() if sources is None else Ref.to(sources)
+        return sliding_step(kernel, images, window, padding, channels, pixels, output, threads, *tables)
+
+    @functools.cached_property
+    def _stacks(self) -> Array:
+        """[stack][column][channel][row], in int8 if that can be multiplied, or else in int16."""
+        (height, *rest), narrow = self.packed.shape, self.packed.astype(np.int8)
+        weights = narrow if self.isa.lane_dot and np.array_equal(narrow, self.packed) else self.packed
+        stacked = I32.size // weights.itemsize
+        rows = np.zeros((round_up(height, stacked), *rest), weights.dtype)
+        rows[:height] = weights
+        return _aligned(rows.reshape(-1, stacked, *rest).transpose(0, 2, 3, 1))
+
+    @functools.cached_property
+    def _blocks(self) -> _Blocks:
+        lanes, (height, across, channels) = self.isa.lanes, self.packed.shape
+        width = 2 * lanes if channels >= 2 * lanes else max(lanes, 8)  # Half a vector is still faster than gathering.
+        centred = np.zeros((round_up(height * across, 2), channels), np.int16)
+        centred[: height * across] = self.packed.reshape(-1, channels)
         starts = np.minimum(np.arange(0, channels, width), max(channels - width, 0))
         members = np.minimum(starts[:, None] + np.arange(width), channels - 1)
         blocks = centred.reshape(-1, 2, channels)[:, :, members[:, _interleaved_order(width)]]
-        packed = aligned_empty(blocks.size, np.int16)
-        packed[:] = blocks.transpose(2, 0, 3, 1).ravel()
-        is_direct = channels == input_channels and channels >= width
-        sources = None if is_direct else (members // (channels // input_channels)).astype(np.int64)
-        return DepthwiseWeights(packed, centred.sum(0, np.int64), sources, width)
+        is_direct = channels == self.input_channels and channels >= width
+        sources = None if is_direct else (members // (channels // self.input_channels)).astype(np.int64)
+        return _Blocks(_aligned(blocks.transpose(2, 0, 3, 1)), sources, width)
 
-    def __str__(self) -> str:
-        return "depthwise int16 pairs"
 
-    def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
-    ) -> Step:
-        gathered, taps = self.sources is not None, math.prod(window.taps)
-        held = taps if taps <= _HELD_TAPS and not gathered else None
-        kernel = Depthwise(isa, Type.of(images.dtype), self.width, gathered, held)
-        tables = Ref.to(self.packed), Ref() if self.sources is None else Ref.to(self.sources)
-        return sliding_step(kernel, images, window, padding, self.sums.size, pixels, output, threads, *tables)
+def _aligned(values: Array) -> Array:
+    copy = aligned_empty(values.size, values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
 
 
 @dataclass(frozen=True)

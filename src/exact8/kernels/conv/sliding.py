@@ -14,7 +14,7 @@ from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
 from exact8.sizes import maximum
 
 from ..base import IsaKernel, scratch_offsets, task_size
-from ..formula.elementwise import Evaluator, Tile, evaluate
+from ..formula.elementwise import Evaluator, OutputStage, Tile, evaluate
 from ..view import View
 from .window import Geometry, Run, Window, is_all_inside, is_inside, runs, tap_bytes
 
@@ -24,6 +24,7 @@ _NOTHING = Ref()
 
 
 class _Arguments(NamedTuple):
+    pixels: Span
     images: Ref
     geometry: Geometry
     input_channels: int
@@ -33,8 +34,6 @@ class _Arguments(NamedTuple):
     sources: Ref
     channels: int
     pitch: int
-    first_pixel: int
-    end_pixel: int
     task_pixels: int
     tile_pixels: int
     padding_at: int
@@ -71,8 +70,8 @@ class Sliding(IsaKernel):
 
         tap_offsets = (scratch + args.tap_offsets_at).view(I64)
         _list_tap_offsets(args.geometry, args.taps, tap_offsets)
-        start = args.first_pixel + task * args.task_pixels
-        end = jit.minimum(args.end_pixel, start + args.task_pixels)
+        start = args.pixels.start + task * args.task_pixels
+        end = jit.minimum(args.pixels.stop, start + args.task_pixels)
         for first in loop(start, end, args.tile_pixels):
             pixels = jit.minimum(args.tile_pixels, end - first)
             for run in runs(args.geometry, args.images, first, pixels, in_padded_lines=False):
@@ -106,7 +105,7 @@ def _list_tap_offsets(geometry: Any, count: Value, offsets: Pointer) -> None:
 
 def sliding_step(
     kernel: Sliding, images: View, window: Window, padding: Ref, channels: int, pixels: Span,
-    output: Evaluator, threads: int, weights: Ref = _NOTHING, sources: Ref = _NOTHING,
+    output: OutputStage, threads: int, weights: Ref = _NOTHING, sources: Ref = _NOTHING,
 ) -> Step:  # fmt: skip
     """`images` is NHWC with contiguous channels. `padding` is the element that stands outside them."""
     geometry = window.over(images)
@@ -117,6 +116,7 @@ def sliding_step(
     sizes = tile_pixels * pitch * kernel.sums.size, padding_bytes, *[(taps + 1) * I64.size] * 2
     _, padding_at, taps_at, tap_offsets_at, scratch_bytes = scratch_offsets(sizes)
     arguments = _Arguments(
+        pixels=pixels,
         images=images.ref,
         geometry=geometry,
         input_channels=images.shape[-1],
@@ -126,14 +126,12 @@ def sliding_step(
         sources=sources,
         channels=channels,
         pitch=pitch,
-        first_pixel=pixels.start,
-        end_pixel=pixels.stop,
         task_pixels=task_pixels,
         tile_pixels=tile_pixels,
         padding_at=padding_at,
         taps_at=taps_at,
         tap_offsets_at=tap_offsets_at,
-        output=output,
+        output=output.evaluator,
     )
     products = pixels.length * channels * taps * (weights is not _NOTHING)
     return Step(kernel, arguments, ceil_div(pixels.length, task_pixels), scratch_bytes, products)

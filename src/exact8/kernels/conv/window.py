@@ -1,19 +1,15 @@
-"""A window that slides over NHWC images, and the kernel that copies what it covers into matrix rows."""
+"""A window that slides over NHWC images."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from exact8 import jit
-from exact8.jit import U64, Pointer, Value, Var, loop, when, while_
+from exact8.jit import U64, Pointer, Value, Var, when, while_
 from exact8.numerics import ceil_div
-from exact8.runtime import Ref, read
 from exact8.sizes import maximum
 
-from ..base import IsaKernel
-from ..moves.copies import copy_bytes, fill_bytes
 from ..view import View
 
 Pair: TypeAlias = tuple[int, int]
@@ -137,41 +133,3 @@ def is_all_inside(axis: Any, start: Value) -> Value:
 def tap_bytes(axis: Any) -> Value:
     step: Value = axis.dilation * axis.stride_bytes
     return step
-
-
-class Patches(NamedTuple):
-    geometry: Geometry
-    tap_bytes: int
-    """How much to copy from each pixel."""
-    padding: Ref
-    """The byte that stands for zero."""
-
-
-@dataclass(frozen=True)
-class CopyPatches(IsaKernel):
-    """Writes one row for each output pixel, holding its taps in order."""
-
-    flip: bool
-    """Turn signed codes into unsigned or back, which moves them by 128."""
-
-    def emit(
-        self, arguments: Pointer, buffers: Pointer, images: Pointer, first: Value, count: Value,
-        rows: Pointer, pitch: Value,
-    ) -> None:  # fmt: skip
-        patches = read(Patches, arguments, buffers)
-        y_axis, x_axis, size = patches.geometry.y, patches.geometry.x, patches.tap_bytes
-        padding = patches.padding.load() ^ (0x80 if self.flip else 0)
-        taps_adjoin, line_bytes = (tap_bytes(x_axis) == size) | (x_axis.taps == 1), x_axis.taps * size
-        pitches = pitch, x_axis.stride * x_axis.stride_bytes
-        for run in runs(patches.geometry, images, first, count, in_padded_lines=True):
-            in_one_piece = taps_adjoin & is_all_inside(x_axis, run.left)
-            pieces, piece_bytes = jit.select(in_one_piece, 1, x_axis.taps), jit.select(in_one_piece, line_bytes, size)
-            for y_tap in loop(0, y_axis.taps):
-                for x_tap in loop(0, pieces):
-                    source = run.corner + (y_tap * tap_bytes(y_axis) + x_tap * tap_bytes(x_axis))
-                    piece = rows + (run.pixel * pitch + y_tap * line_bytes + x_tap * size)
-                    has_pixels = is_inside(y_axis, run.top, y_tap) & is_inside(x_axis, run.left, x_tap)
-                    with when(has_pixels):
-                        copy_bytes(self.isa, piece, piece_bytes, source, self.flip, rows=run.length, pitches=pitches)
-                    with when(~has_pixels):
-                        fill_bytes(self.isa, piece, piece_bytes, padding, rows=run.length, pitch=pitch)

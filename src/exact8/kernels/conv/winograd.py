@@ -17,14 +17,15 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I16, I32, I64, U8, Pointer, Type, Value, Var, loop, when, while_
+from exact8.jit import I8, I16, I32, I64, U8, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Array, DType, Shape, Span, ceil_div, round_up
-from exact8.runtime import CACHE_LINE, Ref, Step, read, weight_memory
+from exact8.runtime import CACHE_LINE, Program, Ref, Step, read, weight_memory
 from exact8.sizes import minimum, one_if_at_least, same
 
 from ..base import IsaKernel, scratch_offsets, task_size
-from ..formula.elementwise import Evaluator, Tile, evaluate
-from ..matmul.chains import TYPICAL_COST
+from ..formula.elementwise import Evaluator, OutputStage, Tile, evaluate
+from ..matmul.multipliers import integer_multipliers
+from ..matmul.panels import Pack
 from ..matmul.product import CentredWeights
 from ..matmul.tiles import multiply_panel
 from ..moves.copies import fill_bytes
@@ -36,12 +37,12 @@ _POINTS = _PATCH * _PATCH
 _INVERSE_OF_9, _SHIFT = pow(9, -1, 1 << 32), 6
 _MAX_SUM = (1 << 31 - _SHIFT) - 1
 
-# Transformed filters take 8 times the memory, so they exist only for this many input channels at a time.
-_SLICE = 64
+# Transformed filters take 8 times the memory, so they exist only for a slice of the input channels at a time.
+_MIN_SLICE, _SLICE_VECTORS = 64, 8
 # Each block of tiles transforms the filters again, and its own transformed patches stay in cache.
 _BLOCK_BYTES, _MIN_BLOCK_TILES, _MAX_BLOCK_TILES = 768 << 10, 24, 66
-# In the unit of `Dot.cost`: the transforms for each channel of a tile, and for 32 bytes of transformed filters.
-_TILE_COST, _FILTER_COST = 8, 2.5
+# In the unit of `Dot.cost`: making 32 bytes of transformed filters.
+_FILTER_COST = 2.5
 
 
 def _filter(g: Sequence[Value]) -> list[Value]:
@@ -73,17 +74,20 @@ def pays(isa: Isa, weights: Shape, window: Window, pixels: Shape) -> bool:
         return False
     tiles, weight_bytes = _tile_count(pixels), _POINTS * inputs * round_up(outputs, dot.channels) * I16.size
     filters = ceil_div(tiles, _MIN_BLOCK_TILES) * _FILTER_COST
-    ours = weight_bytes / 32 * (tiles * dot.cost / 2 + filters) + tiles * (inputs + outputs) * _TILE_COST
-    return ours < math.prod(pixels) * math.prod(weights) / 32 * TYPICAL_COST
+    ours = weight_bytes / 32 * (tiles * dot.cost / 2 + filters) + tiles * (inputs + outputs) * _tile_cost(dot)
+    direct = min(multiplier.typical_cost for multiplier in integer_multipliers(isa))
+    return ours < math.prod(pixels) * math.prod(weights) / 32 * direct
 
 
-def _filter_stride(dot: Dot) -> int:
-    return _SLICE * dot.channels + CACHE_LINE // I16.size
+def _tile_cost(dot: Dot) -> int:
+    """Of the transforms for each channel of a tile. Wider vectors shorten the unit of cost, but hardly their stores."""
+    return dot.lanes
 
 
 class _Scratch(NamedTuple):
     pixels: int
     padding: int
+    halfway: int
     patches: int
     filters: int
     products: int
@@ -114,7 +118,7 @@ class _Arguments(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WinogradWeights(CentredWeights):
-    """`packed` is uint8 [panel][input channel / 2][tap][channel][2].
+    """`packed` is uint8 [panel][tap][input channel / 2][channel][2].
 
     The input channels that do not fill a vector are the first ones, and come last, so no load passes a pixel.
     """
@@ -125,30 +129,38 @@ class WinogradWeights(CentredWeights):
 
     @staticmethod
     def pack(isa: Isa, weights: Array, zero_point: Array, input_dtype: DType) -> WinogradWeights | None:
-        """None if some input could take a sum past the bound."""
+        """None if there are too few input channels, or if some input could take a sum past the bound."""
         dot, (*_, inputs, outputs) = isa.word_dot, weights.shape
         assert dot
+        if inputs < 2 * isa.lanes:
+            return None
         depth, columns = round_up(inputs, dot.depth), round_up(outputs, dot.channels)
-        taps = np.zeros((9, depth, columns), np.int16)
-        rotated = np.roll(weights.reshape(9, inputs, outputs), -(inputs % (2 * isa.lanes)), 1)
-        np.subtract(rotated, zero_point.astype(np.int16), taps[:, :inputs, :outputs], dtype=np.int16)
-        sums, positive = (part.sum((0, 1), np.int64)[:outputs] for part in (taps, np.maximum(taps, 0)))
-        negative, (low, high) = positive - sums, Type.of(input_dtype).limits
+        filters = weights.transpose(3, 0, 1, 2)
+        if rest := inputs % (2 * isa.lanes):
+            zeros = np.broadcast_to(zero_point.reshape(-1, 1, 1, 1), (outputs, 3, 3, depth - inputs))
+            filters = np.concatenate([filters[..., rest:], filters[..., :rest], zeros.astype(weights.dtype)], -1)
+        packed, found = weight_memory(9 * depth * columns), np.zeros((2, columns), np.int32)
+        kernel = Pack(
+            isa, I8, dot.group, dot.channels, weights.dtype == np.uint8, to_unsigned=True, sums_negatives=True
+        )
+        matrix = View.of(filters.reshape(outputs, 9 * depth).T)
+        step = kernel.step(matrix, (9 * depth, columns), dot.channels, Ref.to(packed), Ref.to(found), 1)
+        Program([step], 0, 1).bind().run()
+
+        zero_points = np.full(columns, 128, np.int16)
+        zero_points[:outputs] = zero_point - Type.of(weights.dtype).limits[0]
+        shifts = 9 * depth * (128 - zero_points[:outputs].astype(np.int64))
+        sums, negative = found[0, :outputs] + shifts, -found[1, :outputs] - np.minimum(shifts, 0)
+        positive, (low, high) = sums + negative, Type.of(input_dtype).limits
         if max((positive * high - negative * low).max(), (negative * high - positive * low).max()) > _MAX_SUM:
             return None
-        zero_points = np.zeros(columns, np.int16)
-        zero_points[:outputs] = zero_point - Type.of(weights.dtype).limits[0]
-        taps += zero_points
-        packed = weight_memory(taps.size).reshape(-1, depth // 2, 9, dot.channels, 2)
-        for odd in range(2):
-            packed[..., odd] = taps[:, odd::2].reshape(9, depth // 2, -1, dot.channels).transpose(2, 1, 0, 3)
-        return WinogradWeights(packed, sums, dot, zero_points.repeat(2))
+        return WinogradWeights(packed.reshape(columns // dot.channels, -1), sums, dot, zero_points.repeat(2))
 
     def __str__(self) -> str:
         return "Winograd in int16"
 
     def step(
-        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: Evaluator, threads: int
+        self, isa: Isa, images: View, window: Window, padding: Ref, pixels: Span, output: OutputStage, threads: int
     ) -> Step:
         geometry, width, inputs = window.over(images), self.dot.channels, images.shape[-1]
         height, line = geometry.y.out_size, geometry.x.out_size
@@ -159,11 +171,14 @@ class WinogradWeights(CentredWeights):
             bands = first[0] * down + first[1] // _SIDE, last[0] * down + last[1] // _SIDE + 1
             tiles = Span(bands[0] * across, bands[1] * across)
         depth = round_up(inputs, self.dot.depth)
-        tile_bytes = _POINTS * round_up(depth, _SLICE) * I16.size
+        slice_depth = _MIN_SLICE if depth <= _MIN_SLICE else max(_MIN_SLICE, _SLICE_VECTORS * self.dot.lanes)
+        last_vectors = ceil_div(len(self.sums) - (len(self.packed) - 1) * width, self.dot.lanes)
+        kernel = Winograd(isa, self.dot, Type.of(images.dtype), slice_depth, last_vectors)
+        tile_bytes = _POINTS * round_up(depth, slice_depth) * I16.size
         most = min(_MAX_BLOCK_TILES, max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes))
         blocks = ceil_div(tiles.length, most)
         # Threads repeat the cheaper transform.
-        splits_tiles = one_if_at_least(tiles.length * _TILE_COST, int(len(self.sums) * _FILTER_COST * 2) + 1)
+        splits_tiles = one_if_at_least(tiles.length * _tile_cost(self.dot), int(len(self.sums) * _FILTER_COST * 2) + 1)
         blocks = round_up(blocks, 1 + (threads - 1) * splits_tiles)
         block_tiles = minimum(tiles.length, round_up(ceil_div(tiles.length, blocks), 2))
         blocks, panels = ceil_div(tiles.length, block_tiles), len(self.packed)
@@ -173,8 +188,9 @@ class WinogradWeights(CentredWeights):
         sizes = _Scratch(
             pixels=_POINTS * I64.size,
             padding=inputs,
+            halfway=_POINTS * isa.lanes * I32.size,
             patches=(block_tiles + 1) * tile_bytes,
-            filters=_POINTS * _filter_stride(self.dot) * I16.size,
+            filters=_POINTS * kernel.filter_stride * I16.size,
             products=_POINTS * (block_tiles // 2 * 2 + 1) * width * I32.size,
             sums=_SIDE * _SIDE * block_tiles * width * I32.size,
         )
@@ -182,10 +198,9 @@ class WinogradWeights(CentredWeights):
         arguments = _Arguments(
             images.ref, geometry, padding, inputs, depth, len(self.sums), Ref.to(self.packed), Ref.to(self.zero_points),
             down, across, tiles.start, tiles.stop, pixels.start, pixels.stop, block_tiles,
-            ceil_div(panels, column_tasks) * width, column_tasks, _Scratch(*offsets), output,
+            ceil_div(panels, column_tasks) * width, column_tasks, _Scratch(*offsets), output.evaluator,
         )  # fmt: skip
         products = 2 * tiles.length * (self.packed.size // 9) * _POINTS  # One in int16 takes the place of two in int8.
-        kernel = Winograd(isa, self.dot, Type.of(images.dtype))
         return Step(kernel, arguments, blocks * column_tasks, scratch_bytes, products, self.nbytes)
 
 
@@ -195,6 +210,13 @@ class Winograd(IsaKernel):
 
     dot: Dot
     codes: Type
+    slice_depth: int
+    last_vectors: int
+    """Those of the last panel that have channels."""
+
+    @property
+    def filter_stride(self) -> int:
+        return self.slice_depth * self.dot.channels + CACHE_LINE // I16.size
 
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args, width = read(_Arguments, arguments, buffers), self.dot.channels
@@ -203,7 +225,7 @@ class Winograd(IsaKernel):
         tiles = jit.minimum(args.block_tiles, args.end_tile - first)
         patches, patch_stride = (
             (scratch + args.scratch.patches).view(I16),
-            args.block_tiles * _SLICE + CACHE_LINE // I16.size,
+            args.block_tiles * self.slice_depth + CACHE_LINE // I16.size,
         )
         products, product_stride = (scratch + args.scratch.products).view(I32), (args.block_tiles | 1) * width
 
@@ -211,41 +233,56 @@ class Winograd(IsaKernel):
             scratch.view(I64).store(block)
             fill_bytes(self.isa, scratch + args.scratch.padding, args.inputs, args.padding.load())
             for tile in loop(0, tiles):
-                self._transform_patch(args, first + tile, scratch, patches + tile * _SLICE, patch_stride)
+                self._transform_patch(args, first + tile, scratch, patches + tile * self.slice_depth, patch_stride)
 
-        taps_each = 9 * _SLICE * width // _POINTS  # Each point fetches its share of the next slice.
+        tap_pitch, share = args.depth * width, 9 * self.slice_depth * width // _POINTS
         first_column = task % args.column_tasks * args.task_columns
         for column in loop(first_column, jit.minimum(args.outputs, first_column + args.task_columns), width):
-            for k in loop(0, args.depth, _SLICE):
-                depth, filters = jit.minimum(_SLICE, args.depth - k), (scratch + args.scratch.filters).view(I16)
-                taps = args.weights + 9 * (column * args.depth + k * width)
-                self._transform_filters(taps, args.zero_points.view(I16) + 2 * column, depth, filters)
+            is_whole = (column + width <= args.outputs) | (self.last_vectors == self.dot.vectors)
+            channels = jit.select(is_whole, width, self.last_vectors * self.dot.lanes)
+            for k in loop(0, args.depth, self.slice_depth):
+                depth, filters = (
+                    jit.minimum(self.slice_depth, args.depth - k),
+                    (scratch + args.scratch.filters).view(I16),
+                )
+                taps = args.weights + (9 * column * args.depth + k * width)
+                next_taps = taps + (depth * width + jit.select(k + depth < args.depth, 0, 8 * tap_pitch))
+                self._transform_filters(
+                    taps, tap_pitch, args.zero_points.view(I16) + 2 * column, depth, channels, filters
+                )
                 for point in loop(0, _POINTS):
                     rows, out = (
-                        (patches + (k // _SLICE * _POINTS + point) * patch_stride).view(U8),
+                        (patches + (k // self.slice_depth * _POINTS + point) * patch_stride).view(U8),
                         products + point * product_stride,
                     )
-                    for line in range(0, taps_each, CACHE_LINE):
-                        (taps + (9 * depth * width + point * taps_each + line)).prefetch()
-                    panel = filters + point * _filter_stride(self.dot)
-                    multiply_panel(self.dot, rows, _SLICE * I16.size, tiles, panel, depth, out, width, k > 0, None)
+                    for line in range(0, share, CACHE_LINE):  # Each point fetches its share of the next slice.
+                        (next_taps + (point % 9 * tap_pitch + point // 9 * share + line)).prefetch()
+                    panel = filters + point * self.filter_stride
+                    operands = rows, self.slice_depth * I16.size, tiles, panel, depth, out, width, k > 0
+                    for vectors in {self.last_vectors, self.dot.vectors}:
+                        with when(channels == vectors * self.dot.lanes):
+                            multiply_panel(self.dot, *operands, vectors)
             done = Var(0)
             for _ in while_(lambda: done < tiles):
                 count = jit.minimum(tiles - done, args.tiles_across - (first + done) % args.tiles_across)
                 sums = (scratch + args.scratch.sums).view(I32)
-                self._transform_results(products + done * width, product_stride, count, sums)
+                self._transform_results(
+                    products + done * width, product_stride, count, channels, sums, scratch + args.scratch.halfway
+                )
                 self._finish(args, buffers, first + done, count, column, sums)
                 done += count
 
-    def _transform_filters(self, taps: Pointer, zero_points: Pointer, depth: Value, out: Pointer) -> None:
+    def _transform_filters(
+        self, taps: Pointer, pitch: Value, zero_points: Pointer, depth: Value, channels: Value, out: Pointer
+    ) -> None:
         pair, lanes = 2 * self.dot.channels, 2 * self.isa.lanes
         for start in loop(0, depth * self.dot.channels, pair):
-            for lane in loop(0, pair, lanes):
-                zero_point, source = (zero_points + lane).load(lanes), taps + (9 * start + lane)
-                square = [(source + tap * pair).load(lanes).to(I16) - zero_point for tap in range(9)]
+            for lane in loop(0, 2 * channels, lanes):
+                zero_point, source = (zero_points + lane).load(lanes), taps + (start + lane)
+                square = [(source + tap * pitch).load(lanes).to(I16) - zero_point for tap in range(9)]
                 for row, line in enumerate(zip(*(_filter(square[column::3]) for column in range(3)), strict=True)):
                     for column, value in enumerate(_filter(line)):
-                        (out + (start + lane) + (row * _PATCH + column) * _filter_stride(self.dot)).store(value)
+                        (out + (start + lane) + (row * _PATCH + column) * self.filter_stride).store(value)
 
     def _transform_patch(self, args: Any, tile: Value, scratch: Pointer, out: Pointer, stride: Value) -> None:
         y_axis, x_axis, lanes = args.geometry.y, args.geometry.x, 2 * self.isa.lanes
@@ -259,23 +296,27 @@ class Winograd(IsaKernel):
                 (pixels + (row * _PATCH + column)).store_pointer(pixel)
         for k in loop(0, args.inputs, lanes):
             channel = jit.select(k + lanes <= args.inputs, k + args.inputs % lanes, 0)
-            first = out + (k // _SLICE * _POINTS * stride + k % _SLICE)
+            first = out + (k // self.slice_depth * _POINTS * stride + k % self.slice_depth)
             _both_ways(
                 _patch, I16.x(lanes), _PATCH,
                 lambda point: ((pixels + point).load_pointer(self.codes) + channel).load(lanes).to(I16),
                 lambda row, column, value: (first + (row * _PATCH + column) * stride).store(value),
+                scratch + args.scratch.halfway,
             )  # fmt: skip
 
-    def _transform_results(self, products: Pointer, stride: Value, tiles: Value, sums: Pointer) -> None:
+    def _transform_results(
+        self, products: Pointer, stride: Value, tiles: Value, channels: Value, sums: Pointer, halfway: Pointer
+    ) -> None:
         """For tiles side by side. `sums` is [4 lines][4 pixels of each tile][channels]."""
         width, lanes = self.dot.channels, self.isa.lanes
         for tile in loop(0, tiles):
-            for channel in loop(0, width, lanes):
+            for channel in loop(0, channels, lanes):
                 source, out = products + (tile * width + channel), sums + (tile * _SIDE * width + channel)
                 _both_ways(
                     _results, I32.x(lanes), _SIDE,
                     lambda point: (source + point * stride).load(lanes),
                     lambda y, x, value: (out + (y * tiles * _SIDE + x) * width).store(value * _INVERSE_OF_9 >> _SHIFT),
+                    halfway,
                 )  # fmt: skip
 
     def _finish(self, args: Any, buffers: Pointer, tile: Value, tiles: Value, column: Value, sums: Pointer) -> None:
@@ -297,10 +338,10 @@ def _corner(args: Any, tile: Value) -> tuple[Value, Value, Value]:
 
 def _both_ways(
     transform: Callable[[Sequence[Value]], list[Value]], vector: Type, side: int, load: Callable[[Value], Value],
-    store: Callable[[Value, int, Value], None],
+    store: Callable[[Value, int, Value], None], halfway: Pointer,
 ) -> None:  # fmt: skip
     """Transform the columns of a 6 x 6 square of vectors, and then the rows of that."""
-    halfway = jit.stack(vector.element, side * _PATCH * vector.lanes)
+    halfway = halfway.view(vector.element)
     for column in loop(0, _PATCH):
         for row, value in enumerate(transform([load(column + row * _PATCH) for row in range(_PATCH)])):
             (halfway + (column + row * _PATCH) * vector.lanes).store(value)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, I64, U16, Pointer, Type, Value, Var, repeat, when, while_
+from exact8.jit import I64, Pointer, Type, Value, Var, repeat, when, while_
 from exact8.numerics import Shape, Span, ceil_div, round_up
 from exact8.runtime import Ref, Step, read
 from exact8.sizes import derived, same
@@ -18,6 +18,9 @@ from exact8.sizes import derived, same
 from ..axes import Axes, offsets_at
 from ..base import IsaKernel, task_size
 from ..view import View, merge_axes
+from .bounded import with_bounded_rounding
+from .places import Place
+from .ranges import Extremes
 from .terms import OPERATIONS, Instruction, Term, linearize
 
 
@@ -37,16 +40,16 @@ class Tile(NamedTuple):
     columns: Value
 
 
-class _Layout(NamedTuple):
+class StageLayout(NamedTuple):
     operands: Ref
-    """An `_Stream` for each load, then one for the result."""
+    """A `Stream` for each load, then one for the result."""
     inner_rows: int
     """The size of the innermost axis among the rows."""
     outer_axes: Axes
     """The other axes of the rows."""
 
 
-class _Stream(NamedTuple):
+class Stream(NamedTuple):
     data: Ref
     row_stride: int
     column_stride: int
@@ -57,22 +60,6 @@ def evaluate(
 ) -> None:
     """In a kernel, finish a tile whose accumulators are at `sums`, with rows `pitch` elements apart."""
     evaluator.code.call(evaluator.arguments, buffers, *tile, sums, pitch, row_values)
-
-
-class _Place(NamedTuple):
-    address: Pointer
-    step: Value | None = None
-    """The bytes between lanes, if they do not adjoin."""
-    second_pair: Value | None = None
-    """For `_PAIRS`: the lane at which the second pair starts."""
-
-    def pieces(self, type: Type, lanes: int) -> list[tuple[Pointer, int]]:
-        """The address and the number of each run of adjoining lanes."""
-        step, second = type.size if self.step is None else self.step, self.second_pair
-        runs: list[tuple[Value | int, int]] = [(0, lanes)] if second is None else [(0, 2), (second, 2)]
-        if self.step is not None:
-            runs = [(first + lane, 1) for first, count in runs for lane in range(count)]
-        return [((self.address + first * step).view(type), count) for first, count in runs]
 
 
 _Row: TypeAlias = tuple[list[Pointer], dict[int, Any]]
@@ -104,16 +91,20 @@ class Evaluate(IsaKernel):
         self, arguments: Pointer, buffers: Pointer, first_row: Value, rows: Value, first_column: Value,
         columns: Value, sums: Pointer, pitch: Value, row_values: Pointer,
     ) -> None:  # fmt: skip
-        layout = read(_Layout, arguments, buffers)
+        layout = read(StageLayout, arguments, buffers)
         types = [type for operation, type, _ in self.instructions if operation in ("load", "index", "table")]
         types.append(self.instructions[-1][1])
-        operands = [read(_Stream, layout.operands, buffers, index) for index in range(len(types))]
+        operands = [read(Stream, layout.operands, buffers, index) for index in range(len(types))]
         column_steps = [
             (type.size, operand.column_stride if varies == Varies.STRIDED else None)
             for type, operand, varies in zip(types, operands, self.operands_vary, strict=True)
         ]
         sizes = {operation: type.size for operation, type, _ in self.instructions}
-        scalars = self._compute(Varies.NEVER, {}, [_Place(operand.data) for operand in operands], _Place(sums))
+        sum_size = types[-1].size if self.in_place else sizes.get("accumulator", 0)
+        scalars = self._compute(Varies.NEVER, {}, [Place(operand.data) for operand in operands], Place(sums))
+
+        tracked = self.instructions[-1]
+        extremes = Extremes(self.isa.lanes) if tracked[0] == "track_range" else None
 
         done = Var(0)
         for _ in while_(lambda: done < rows):
@@ -121,9 +112,9 @@ class Evaluate(IsaKernel):
             count = jit.minimum(rows - done, layout.inner_rows - inner)
             offsets = offsets_at(layout.outer_axes, (first_row + done) // layout.inner_rows, len(operands))
             covered = Var(0)
-            for lanes, in_pairs in zip((*self.widths[:2], _PAIRS, 1), (False, False, True, False), strict=True):
+            for lanes, in_pairs, is_masked in self._strips():
                 rest = (columns - covered) & lanes - 1
-                end = columns - ((rest == 1).to(I64) if in_pairs else rest)
+                end = columns if is_masked else columns - ((rest == 1).to(I64) if in_pairs else rest)
                 with when(covered < end):
                     splats = _splat(scalars, lanes)
 
@@ -132,26 +123,40 @@ class Evaluate(IsaKernel):
                             operand.data + (offset + (inner + row - done) * operand.row_stride)
                             for operand, offset in zip(operands, offsets, strict=True)
                         ]
-                        row_value = _Place(row_values + row * sizes.get("row_value", 0))
-                        of_row = self._compute(Varies.BY_ROW, scalars, [*map(_Place, starts)], row_value)
+                        row_value = Place(row_values + row * sizes.get("row_value", 0))
+                        of_row = self._compute(Varies.BY_ROW, scalars, [*map(Place, starts)], row_value)
                         return starts, _splat(of_row, lanes) | splats
 
                     for row, (starts, known), column in _cells(
                         (done.get(), done + count), (covered, end, lanes), start_row
                     ):
                         second = jit.minimum(2, end - column - 2) if in_pairs else None
+                        mask = jit.first_lanes(jit.minimum(end - column, lanes), lanes) if is_masked else None
+                        position, which = first_column + column, (second, mask)
                         at = [
-                            _Place(start + (first_column + column) * (size if step is None else step), step, second)
+                            Place(start + position * (size if step is None else step), step, *which)
                             for start, (size, step) in zip(starts, column_steps, strict=True)
                         ]
-                        produced = _Place(sums + (row * pitch + column) * sizes.get("accumulator", 0), None, second)
+                        produced = Place(sums + (row * pitch + column) * sum_size, None, *which)
                         values = self._compute(Varies.BY_COLUMN, known, at, produced, lanes)
-                        _store(produced if self.in_place else at[-1], values[len(self.instructions) - 1])
+                        result = values[len(self.instructions) - 1]
+                        (produced if self.in_place else at[-1]).store(result)
+                        if extremes:
+                            extremes.include(result if mask is None else jit.select(mask, result, 0))
                 covered.set(end)
             done += count
+        if extremes:
+            extremes.widen(scalars[tracked[2][1]])
+
+    def _strips(self) -> list[tuple[int, bool, bool]]:
+        """The lanes of each loop along the columns, and whether they are in pairs, or masked."""
+        widest, lanes = self.widths[:2]
+        if self.isa.has_masks and Varies.STRIDED not in self.operands_vary:
+            return [(widest, False, False), (lanes, False, True)]
+        return [(widest, False, False), (lanes, False, False), (_PAIRS, True, False), (1, False, False)]
 
     def _compute(
-        self, level: Varies, known: dict[int, Any], operands: Sequence[_Place], produced: _Place, lanes: int = 1
+        self, level: Varies, known: dict[int, Any], operands: Sequence[Place], produced: Place, lanes: int = 1
     ) -> dict[int, Any]:
         """Add every value that can be had at this level. `produced` holds the row value or the accumulators."""
         values, loads = dict(known), zip(operands, self.operands_vary, strict=True)
@@ -159,12 +164,12 @@ class Evaluate(IsaKernel):
             if operation in ("load", "index"):
                 address, varies = next(loads)
                 if min(varies, Varies.BY_COLUMN) == level:
-                    values[index] = _load(address, type, lanes) if operation == "load" else _addresses(address, lanes)
+                    values[index] = address.load(type, lanes) if operation == "load" else address.addresses(lanes)
             elif operation == "table":
                 values.setdefault(index, next(loads)[0].address)
             elif not inputs:
                 if level == (Varies.BY_ROW if operation == "row_value" else Varies.BY_COLUMN):
-                    values[index] = _load(produced, type, lanes)
+                    values[index] = produced.load(type, lanes)
             elif index not in values and all(source in values for source in inputs):
                 values[index] = OPERATIONS[operation](self.isa, type, *(values[source] for source in inputs))
         return values
@@ -187,58 +192,69 @@ def _splat(values: dict[int, Any], lanes: int) -> dict[int, Any]:
     return {index: value if isinstance(value, Pointer) else value.splat(lanes) for index, value in values.items()}
 
 
-def _addresses(place: _Place, lanes: int) -> Value:
-    positions = jit.constant(I64.x(lanes), range(lanes) if lanes > 1 else 0)
-    if place.second_pair is not None:
-        positions = jit.select(positions < 2, positions, positions + (place.second_pair - 2).splat(lanes))
-    return place.address.as_integer().splat(lanes) + positions * (I64.size if place.step is None else place.step)
+class OutputStage(NamedTuple):
+    """A formula with its operands, before any kernel is compiled for it."""
+
+    kernel: Evaluate
+    layout: Ref
+    has_rows: tuple[bool, ...] | None
+    """If the rows of all operands are evenly spaced: whether each has rows of its own, or one for all."""
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(Ref.code(self.kernel), self.layout)
 
 
-def _load(place: _Place, type: Type, lanes: int) -> Value:
-    # float16 moves as integers: LLVM calls a library for floats that the CPU lacks.
-    pieces = place.pieces(U16 if type == F16 else type, lanes)
-    return jit.concatenate([address.load(count) for address, count in pieces]).view(type)
-
-
-def with_one_nan(value: Value) -> Value:
-    """CPUs differ in the NaN that an operation produces. float16 comes back as its bits."""
-    if value.type.element == F16:
-        bits = value.view(U16)
-        return jit.select((bits & 0x7FFF) > 0x7C00, 0x7E00, bits)
-    return jit.select(value != value, math.nan, value) if value.type.is_float else value
-
-
-def _store(place: _Place, value: Value) -> None:
-    value = with_one_nan(value)
-    pieces = place.pieces(value.type.element, value.type.lanes)
-    for (address, _), part in zip(pieces, value.split(value.type.lanes // len(pieces)), strict=True):
-        address.store(part)
-
-
-def output_stage(isa: Isa, formula: Term, out: View, *, in_place: bool = False) -> Evaluator:
+def output_stage(isa: Isa, formula: Term, out: View, *, in_place: bool = False) -> OutputStage:
     """Evaluates into `out`, whose last axis is the columns."""
-    instructions, views = linearize(formula)
+    instructions, views = _instructions(isa, formula)
     strides = [view.strides_in(out.shape) for view in (*views, out)]
-    return _evaluator(isa, instructions, [*views, out], out.shape, strides, in_place)
+    return _stage(isa, instructions, [*views, out], out.shape, strides, in_place)
 
 
 def stage_in_place(isa: Isa, formula: Term, shape: Shape) -> Evaluator:
     """Evaluates into the accumulators, which have the formula's type."""
-    return output_stage(isa, formula, View.dense(Ref(), formula.type.dtype, shape), in_place=True)
+    return output_stage(isa, formula, View.dense(Ref(), formula.type.dtype, shape), in_place=True).evaluator
 
 
-def _evaluator(
+def planar_stage(isa: Isa, formula: Term, shape: Shape) -> Evaluator | None:
+    """Evaluates into a tile, with the last two axes as its columns. None unless each operand is even along them."""
+    instructions, views = _instructions(isa, formula)
+    views.append(View.dense(Ref(), formula.type.dtype, shape))
+    strides = [view.strides_in(shape) for view in views]
+    columns, steps = merge_axes(shape[-2:], [along[-2:] for along in strides])
+    if len(columns) > 1:
+        return None
+    flat = [(*along[:-2], *step) for along, step in zip(strides, steps, strict=True)]
+    return _stage(isa, instructions, views, (*shape[:-2], *columns), flat, in_place=True).evaluator
+
+
+def _instructions(isa: Isa, formula: Term) -> tuple[tuple[Instruction, ...], list[View]]:
+    return linearize(with_bounded_rounding(formula) if isa.rounds_to_integers else formula)
+
+
+def _stage(
     isa: Isa, instructions: tuple[Instruction, ...], views: list[View], shape: Shape, strides: list[Shape],
     in_place: bool = False,
-) -> Evaluator:  # fmt: skip
+) -> OutputStage:  # fmt: skip
     if instructions[-1][1] != Type.of(views[-1].dtype):
         raise TypeError(f"a formula of {instructions[-1][1]} cannot fill an array of {views[-1].dtype}")
     varies = [_how_it_varies(view, along[-1], shape[-1]) for view, along in zip(views, strides, strict=True)]
     varies[-1] = max(varies[-1], Varies.BY_COLUMN)
     sizes, row_strides = merge_axes(shape[:-1], [along[:-1] for along in strides])
-    operands = [_Stream(v.ref, rows[-1], full[-1]) for v, rows, full in zip(views, row_strides, strides, strict=True)]
-    layout = _Layout(Ref.record(operands), sizes[-1], Axes.merged(sizes[:-1], [along[:-1] for along in row_strides]))
-    return Evaluator(Ref.code(Evaluate(isa, instructions, tuple(varies), in_place)), Ref.record(layout))
+    operands = [Stream(v.ref, rows[-1], full[-1]) for v, rows, full in zip(views, row_strides, strides, strict=True)]
+    outer_axes = Axes.merged(sizes[:-1], [along[:-1] for along in row_strides])
+    layout = StageLayout(Ref.record(operands), sizes[-1], outer_axes)
+    has_rows = _have_rows(views[:-1], operands) if len(sizes) == 1 else None
+    return OutputStage(Evaluate(isa, instructions, tuple(varies), in_place), Ref.record(layout), has_rows)
+
+
+def _have_rows(views: list[View], operands: list[Stream]) -> tuple[bool, ...] | None:
+    """The same for one row as for many, so that the kernel is. A constant that varies might be uneven for many."""
+    moves = [not same(operand.row_stride, 0) for operand in operands]
+    if any(view.ref.buffer == 0 and is_moving for view, is_moving in zip(views, moves, strict=False)):
+        return None
+    return tuple([view.ref.buffer != 0 and len(view.shape) > 1 for view in views])
 
 
 def _how_it_varies(view: View, stride: int, columns: int) -> Varies:
@@ -299,7 +315,7 @@ def _equal_parts(elements: int, least: int) -> int:
 
 def _flat_evaluator(isa: Isa, formula: Term, out: View) -> tuple[int, Evaluator, int]:
     """The formula's length, an evaluator for rows that are as long as can be, and their length."""
-    instructions, views = linearize(formula)
+    instructions, views = _instructions(isa, formula)
     views.append(out)
     shape, strides = merge_axes(out.shape, [view.strides_in(out.shape) for view in views])
-    return len(instructions), _evaluator(isa, instructions, views, shape, strides), shape[-1]
+    return len(instructions), _stage(isa, instructions, views, shape, strides).evaluator, shape[-1]

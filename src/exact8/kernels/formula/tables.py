@@ -17,14 +17,11 @@ from exact8.sizes import is_open
 
 from ..view import View
 from .elementwise import elementwise_step
-from .terms import ROUNDER_BITS, Term, in_order
+from .terms import PLAIN_OPERATIONS, ROUNDER_BITS, Term, in_order
 
 _CODES = 256
 # A lookup takes about as long as this many plain operations. Any other operation costs half a lookup.
 _LOOKUP_COST = 16
-_PLAIN = frozenset(
-    ("add", "subtract", "multiply", "fma", "cast", "convert", "clamp", "at_least", "at_most", "round_half_even")
-)
 
 
 class _Span(NamedTuple):
@@ -59,7 +56,7 @@ def _rewrite(isa: Isa, term: Term, sources: dict[Term, set[Term]], done: dict[Te
 
 
 def _cost(terms: dict[Term, int]) -> int:
-    return sum([1 if term.operation in _PLAIN else _LOOKUP_COST // 2 for term in terms if term.inputs])
+    return sum([1 if term.operation in PLAIN_OPERATIONS else _LOOKUP_COST // 2 for term in terms if term.inputs])
 
 
 def _is_constant(term: Term) -> bool:

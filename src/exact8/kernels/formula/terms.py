@@ -28,6 +28,11 @@ Emitter: TypeAlias = Callable[..., Value]
 """Called as `(isa, result's element type, *inputs)`."""
 
 OPERATIONS: dict[str, Emitter] = {}
+PLAIN_OPERATIONS = frozenset((
+    "add", "subtract", "multiply", "fma", "cast", "convert", "clamp", "at_least", "at_most", "round_half_even",
+    "nearest_int32",
+))  # fmt: skip
+"""Those that take an instruction or two."""
 
 
 @dataclass(slots=True, eq=False)
@@ -233,3 +238,15 @@ def to_codes(isa: Isa, type: Type, x: Value, floor: Value, offset: Value) -> Val
     `offset` is the zero point less `ROUNDER_BITS`.
     """
     return isa.saturate((jit.maximum(x, floor) + _rounder(F32)).view(I32) + offset, type)
+
+
+@operation
+def nearest_int32(_isa: Isa, _: Type, x: Value) -> Value:
+    """Half to even, for magnitudes under 2^31, where the instruction set `rounds_to_integers`."""
+    whole = I32.x(x.type.lanes)
+    return jit.intrinsic(f"lrint.{whole.suffix}.{x.type.suffix}", whole, x)
+
+
+@operation
+def saturate(isa: Isa, type: Type, x: Value) -> Value:
+    return isa.saturate(x, type)

@@ -6,6 +6,7 @@ Every operation is that of the separate kernels, in the same order, so the bits 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F32, I64, U8, Pointer, Value, loop, when
+from exact8.jit import F32, I64, Pointer, Value, loop, when
 from exact8.numerics import Shape, ceil_div, round_up
-from exact8.runtime import Ref, Step, read
+from exact8.runtime import CACHE_LINE, Ref, Step, read
 from exact8.sizes import maximum, minimum
 
 from ..axes import Axes, offsets_at
@@ -74,6 +75,8 @@ class Stages(NamedTuple):
 
 
 class _Arguments(NamedTuple):
+    """It opens with the three matrices."""
+
     queries: _Matrix
     keys: _Matrix
     values: _Matrix
@@ -95,6 +98,7 @@ class Attention(IsaKernel):
         args, softmax = read(_Arguments, arguments, buffers), Softmax(self.isa)
         head, start = task // args.head_tasks, task % args.head_tasks * args.task_rows
         queries_at, keys_at, values_at = offsets_at(args.heads, head, 3)
+        next_head = offsets_at(args.heads, head + 1, 3)
         length, pitch = args.keys.columns, args.scores_pitch
         keys, values, scores, row_values, sums = ((scratch + at).view(F32) for at in vars(args.scratch).values())
         is_reused = args.queries.rows > args.tile_rows
@@ -105,13 +109,23 @@ class Attention(IsaKernel):
             queries = args.queries.data + (queries_at + first * args.queries.row_stride)
             is_new = scratch.view(I64).load() != head
             scratch.view(I64).store(head)
-            right = _Panels(args.keys, keys_at, keys, is_new, is_reused)
-            self._multiply(queries, args.queries.row_stride, rows, right, scores, pitch)
-            evaluate(args.stages.scores, buffers, tile, scores, pitch, row_values)
-            softmax.take_passes(scores, pitch, rows, length, scores, pitch, row_values, jit.constant(F32, 0))
-            evaluate(args.stages.probabilities, buffers, tile, scores, pitch, row_values)
-            right = _Panels(args.values, values_at, values, is_new, is_reused)
-            self._multiply(scores.view(U8), pitch * F32.size, rows, right, sums, args.sums_pitch)
+            for phase in loop(0, 2):  # The two products share their code, which is most of the kernel's.
+                weighs = phase == 1
+                right = _Panels(
+                    read(_Matrix, arguments, buffers, 1 + phase), jit.select(weighs, values_at, keys_at),
+                    keys.unless(weighs, values), is_new, is_reused,
+                )  # fmt: skip
+                left = queries.unless(weighs, scores), jit.select(weighs, pitch * F32.size, args.queries.row_stride)
+                self._multiply(
+                    *left, rows, right, scores.unless(weighs, sums), jit.select(weighs, args.sums_pitch, pitch)
+                )
+                with when(~weighs):
+                    evaluate(args.stages.scores, buffers, tile, scores, pitch, row_values)
+                    softmax.take_passes(
+                        scores, pitch, rows, length, scores, pitch, row_values, jit.constant(F32, 0),
+                        lambda row: _prefetch_position(args, next_head, first + row),
+                    )  # fmt: skip
+                    evaluate(args.stages.probabilities, buffers, tile, scores, pitch, row_values)
             result = tile._replace(columns=args.values.columns)
             evaluate(args.stages.output, buffers, result, sums, args.sums_pitch, row_values)
 
@@ -127,13 +141,11 @@ class Attention(IsaKernel):
                 with when(right.is_new):
                     source = matrix.data + (right.offset + k * matrix.row_stride + column * matrix.column_stride)
                     self._pack(matrix, source, depth, matrix.columns - column, panel)
-                multiply_panel(
-                    dot, left + k * F32.size, pitch, rows, panel, depth, out + column, out_pitch, k > 0, None
-                )
+                multiply_panel(dot, left + k * F32.size, pitch, rows, panel, depth, out + column, out_pitch, k > 0)
 
     def _pack(self, matrix: Any, source: Pointer, depth: Value, columns: Value, panel: Pointer) -> None:
         dot, side, factor = self.isa.float_dot, self.isa.lanes, matrix.factor.view(F32).load()
-        pack = Pack(self.isa, F32, dot.group, dot.channels, from_unsigned=False, to_unsigned=False)
+        pack = Pack(self.isa, F32, dot.group, dot.channels)
         # Keys are usually stored by position, so that each column is contiguous.
         is_transposed = (matrix.row_stride == F32.size) & (matrix.column_stride != F32.size)
         in_squares = jit.select(is_transposed, depth & -side, 0)
@@ -149,6 +161,17 @@ class Attention(IsaKernel):
             )
             with when(factor != 1):
                 line.store(line.load(dot.channels) * factor)
+
+
+def _prefetch_position(args: Any, offsets: Sequence[Value], position: Value) -> None:
+    """A head's positions are short and far apart, so the hardware would not fetch them in time."""
+    queries, keys, values = args.queries, args.keys, args.values
+    strides = queries.row_stride, keys.column_stride, values.row_stride
+    for matrix, offset, stride, count in zip(
+        (queries, keys, values), offsets, strides, (queries.columns, keys.rows, values.columns), strict=True
+    ):
+        for byte in loop(0, count * F32.size, CACHE_LINE):
+            (matrix.data + (offset + position * stride + byte)).prefetch()
 
 
 def attention_step(

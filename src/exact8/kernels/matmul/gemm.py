@@ -19,12 +19,11 @@ from exact8.runtime.records import record_bytes
 from exact8.sizes import derived, same
 
 from ..base import scratch_offsets, task_size
-from ..conv.window import CopyPatches, Patches
-from ..formula.elementwise import Evaluator, Tile, evaluate
+from ..conv.patches import CopyPatches
+from ..formula.elementwise import Evaluator, OutputStage, Tile, evaluate
 from .multipliers import ROW_MULTIPLE, ColumnBlock, Multiplier, RowBlock, RowSupply
 from .operands import Activations, Planes, RightOperand, plane_at
 
-_MAX_BLOCK_ROWS = 128
 # A block's activations are read again for every panel, so they must stay in the second-level cache.
 _BLOCK_BYTES = 256 << 10
 
@@ -50,12 +49,14 @@ class _Arguments(NamedTuple):
     depth: int
     padded_depth: int
     columns: int
+    padded_columns: int
     weights: Ref
     block_rows: int
     row_blocks: int
     task_columns: int
     column_tasks: int
     scratch: _Scratch
+    finished_columns: int
     output: Evaluator
 
 
@@ -77,11 +78,10 @@ class Gemm(Kernel):
         first_column = task % args.column_tasks * args.task_columns
         end_column = jit.minimum(args.columns, first_column + args.task_columns)
 
-        source, width, panel_width = args.input + plane.input_offset, multiplier.block_channels, multiplier.dot.channels
+        source, width = args.input + plane.input_offset, multiplier.block_channels
         codes = (scratch + args.scratch.rows).unless(args.in_place != 0, source + row * args.pitch)
         sums = (scratch + args.scratch.sums).view(multiplier.sums)
         row_sums = (scratch + args.scratch.row_sums).view(I32)
-        matrix_columns = (args.columns + (panel_width - 1)) // panel_width * panel_width
         matrix_blocks = (args.columns + (width - 1)) // width
 
         def copy() -> None:
@@ -89,26 +89,29 @@ class Gemm(Kernel):
 
         rows = RowBlock(
             buffers, scratch, source, row, height, args.depth, args.padded_depth,
-            codes, args.pitch, args.in_place == 0, copy,
+            codes, args.pitch, args.in_place == 0, copy, row_sums, plane.out_row + row,
         )  # fmt: skip
         with when(height > 0):
             prepared_block = scratch.view(I64)
             with when(prepared_block.load() != row_block):
                 prepared_block.store(row_block)
                 multiplier.prepare_rows(plan, rows)
-                multiplier.sum_rows(rows, args.needs_row_sums != 0, row_sums)
+                multiplier.sum_rows(rows, args.needs_row_sums != 0)
 
             for column in loop(first_column, end_column, width):
-                count, in_stack = jit.minimum(width, end_column - column), plane.matrix * matrix_columns + column
+                count, in_stack = jit.minimum(width, end_column - column), plane.matrix * args.padded_columns + column
                 panels = multiplier.panels_at(args.weights, in_stack, args.padded_depth)
-                columns = ColumnBlock(plane.matrix, matrix_blocks, column, count, in_stack, panels)
+                in_result = plane.out_column + column
+                columns = ColumnBlock(plane.matrix, matrix_blocks, column, count, in_stack, panels, in_result)
                 multiplier.multiply(plan, rows, columns, sums)
-                tile = Tile(plane.out_row + row, height, plane.out_column + column, count)
-                evaluate(args.output, buffers, tile, sums, width, row_sums)
+                finished = jit.maximum(args.finished_columns - column, 0)
+                with when(finished < count):
+                    tile = Tile(rows.in_result, height, in_result + finished, count - finished)
+                    evaluate(args.output, buffers, tile, sums + finished, width, row_sums)
 
 
 def gemm_step(
-    isa: Isa, activations: Activations, operand: RightOperand, planes: Planes, output: Evaluator, threads: int
+    isa: Isa, activations: Activations, operand: RightOperand, planes: Planes, output: OutputStage, threads: int
 ) -> Step:
     """At least one plane has rows to compute."""
     weights = operand.weights
@@ -123,23 +126,24 @@ def gemm_step(
         pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
     rows = planes.most_rows
-    copies, multiple = multiplier.row_blocking(weights)
+    copies, *heights = multiplier.row_blocking(weights)
     shape = rows, planes.number, weights.columns
-    block_rows = derived(_block_rows, *shape, copies * row_bytes, multiple, threads, least=1)
+    block_rows = derived(_block_rows, *shape, copies * row_bytes, *heights, threads, least=1)
     task_columns = derived(_task_columns, *shape, block_rows, row_bytes, width, threads, least=1)
     row_blocks, column_tasks = ceil_div(rows, block_rows), ceil_div(weights.columns, task_columns)
 
-    padded_rows = round_up(block_rows, max(isa.lanes, ROW_MULTIPLE))
+    padded_rows = round_up(block_rows, max(isa.lanes, ROW_MULTIPLE)) + ROW_MULTIPLE
     sizes = _Scratch(
         sums=padded_rows * width * I32.size,
         row_sums=padded_rows * I32.size,
         rows=0 if in_place else block_rows * pitch,
     )
     *offsets, end = scratch_offsets(sizes)
-    supply = RowSupply(block_rows, depth, activations.dtype, input_pitch, operand.needs_row_sums)
-    plan, end = multiplier.plan(weights, supply, end)
+    patches = activations.patches_of_plane(planes.height)
+    unmoved = None if in_place or flip or operand.needs_row_sums else patches
+    supply = RowSupply(block_rows, depth, activations.dtype, input_pitch, operand.needs_row_sums, unmoved)
+    plan, end, finished = multiplier.plan(weights, supply, output, end)
 
-    patches = Patches(activations.geometry, activations.tap_bytes, activations.padding)
     arguments = _Arguments(
         planes=planes,
         input=activations.data,
@@ -151,22 +155,24 @@ def gemm_step(
         depth=weights.depth,
         padded_depth=depth,
         columns=weights.columns,
+        padded_columns=multiplier.padded_columns(weights.columns),
         weights=weights.panels,
         block_rows=block_rows,
         row_blocks=row_blocks,
         task_columns=task_columns,
         column_tasks=column_tasks,
         scratch=_Scratch(*offsets),
-        output=output,
+        finished_columns=finished,
+        output=Evaluator(Ref(), Ref()) if same(finished, weights.columns) else output.evaluator,
     )
     tasks, products = planes.number * row_blocks * column_tasks, planes.number * rows * weights.depth * weights.columns
     constant_bytes = 0 if weights.panels.buffer else weights.nbytes
     return Step(Gemm(multiplier), (arguments, plan), tasks, end, products, constant_bytes)
 
 
-def _block_rows(rows: int, planes: int, columns: int, row_bytes: int, multiple: int, threads: int) -> int:
+def _block_rows(rows: int, planes: int, columns: int, row_bytes: int, multiple: int, limit: int, threads: int) -> int:
     """As many rows as the cache holds, evened out over the blocks."""
-    most = min(_MAX_BLOCK_ROWS, max(32, _BLOCK_BYTES // max(row_bytes, 1) // 32 * 32))
+    most = min(limit, max(32, _BLOCK_BYTES // max(row_bytes, 1) // 32 * 32))
     blocks = max(ceil_div(rows, most), 1)
     # Threads that split the columns each prepare the same rows, and threads that split the rows each read
     # the same weights. Share whichever is smaller.

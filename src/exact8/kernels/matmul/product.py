@@ -78,7 +78,7 @@ def _less_zero_point(offsets: Any, zero_point: Any, weight_sums: Any) -> Term:
     """`accumulator + offsets - zero_point * weight_sums`, with all that can be computed now folded."""
     if isinstance(zero_point, Term) or zero_point.size != 1:
         zero_point = zero_point if isinstance(zero_point, Term) else Term.constant(zero_point, I32)
-        sums: Term = accumulator(I32) + offsets - zero_point * weight_sums
+        sums: Term = accumulator(I32) + (offsets - zero_point * weight_sums)
     else:
         sums = accumulator(I32) + (offsets - weight_sums * zero_point.reshape(()))
     return sums

@@ -2,60 +2,97 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Iterator, Sequence
 
 from exact8 import jit
 from exact8.isa import Dot
 from exact8.jit import I64, U8, Pointer, Value, Var, loop, strips, when
+from exact8.runtime import CACHE_LINE
+
+
+class RegisterTile:
+    """In a kernel, the accumulators of some rows and vectors of a panel."""
+
+    def __init__(self, dot: Dot, rows: int, starts: Sequence[Value | None]) -> None:
+        """`starts` has what each vector's sums start from, or None for zero."""
+        self._dot = dot
+        zeros = [dot.zero() if start is None else dot.stack([start] * dot.stacked_rows) for start in starts]
+        self._stacks = [[Var(zero) for zero in zeros] for _ in range(0, rows, dot.stacked_rows)]
+
+    def row(self, index: int) -> list[Value]:
+        stack, within = divmod(index, self._dot.stacked_rows)
+        return [self._dot.unstack(accumulator.get())[within] for accumulator in self._stacks[stack]]
+
+    def load(self, sums: Pointer, width: Value | int) -> None:
+        for accumulator, places in self._places(sums, width):
+            accumulator.set(self._dot.stack([at.load(self._dot.lanes) for at in places]))
+
+    def store(self, sums: Pointer, width: Value | int) -> None:
+        for accumulator, places in self._places(sums, width):
+            for at, vector in zip(places, self._dot.unstack(accumulator), strict=True):
+                at.store(vector)
+
+    def _places(self, sums: Pointer, width: Value | int) -> Iterator[tuple[Var, list[Pointer]]]:
+        dot = self._dot
+        for index, stack in enumerate(self._stacks):
+            rows = [sums + (index * dot.stacked_rows + row) * width for row in range(dot.stacked_rows)]
+            for vector, accumulator in enumerate(stack):
+                yield accumulator, [row + vector * dot.lanes for row in rows]
+
+    def multiply_add(self, rows: Sequence[Pointer], panel: Pointer, depth: Value, fetch: Fetch | None = None) -> None:
+        """Add these rows times the panel to as many of its own. A stack that they do not fill repeats the last."""
+        dot, rows = self._dot, [row.opaque().view(self._dot.activations) for row in rows]
+        stacks = [
+            [rows[min(top + row, len(rows) - 1)] for row in range(dot.stacked_rows)]
+            for top in range(0, len(rows), dot.stacked_rows)
+        ]
+        for k in loop(0, depth, dot.depth):
+            if fetch:
+                fetch.advance()
+            groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
+            weights = [
+                dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])
+                for vector in range(len(self._stacks[0]))
+            ]
+            for stack, accumulators in zip(stacks, self._stacks, strict=False):
+                activations = dot.load_activations([row + k for row in stack])
+                for accumulator, weight in zip(accumulators, weights, strict=True):
+                    accumulator.set(dot.multiply_add(accumulator, activations, weight))
+
+
+class Fetch:
+    """In a kernel, prefetches weights that come next, evenly over all the passes along the present ones."""
+
+    def __init__(self, dot: Dot, ahead: Pointer, passes: Value) -> None:
+        self._next = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
+        self._next.store_pointer(ahead)
+        step_bytes = dot.depth * dot.channels * dot.weights.size
+        self._bytes = (passes + (step_bytes - 1)) // passes
+        self._lines = max(step_bytes // (2 * CACHE_LINE), 1)  # Enough to miss none in two passes.
+
+    def advance(self) -> None:
+        line = self._next.load_pointer(U8)
+        for index in range(self._lines):
+            (line + index * CACHE_LINE).prefetch()
+        self._next.store_pointer(line + self._bytes)
 
 
 def multiply_panel(
     dot: Dot, codes: Pointer, pitch: Value | int, rows: Value, panel: Pointer, depth: Value, sums: Pointer,
-    width: Value | int, adds: Value, ahead: Pointer | None,
+    width: Value | int, adds: Value, vectors: int | None = None,
 ) -> None:  # fmt: skip
     """Set `sums` [rows][width] to the rows at `codes` times a panel, or if `adds`, add the product to them.
 
-    The next panel, `ahead`, comes from far memory, so it is fetched evenly over all the passes along this one.
+    `sums` has room for a whole stack of rows. It computes all of the panel, or its first `vectors`.
     """
-    next_fetch = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
-    next_fetch.store_pointer(ahead or panel)
-    passes = jit.maximum(rows // dot.rows, 1)
-    fetch_bytes = (passes + (dot.depth * dot.channels * dot.weights.size - 1)) // passes
-
-    for first, height in strips(0, rows, _tile_heights(dot.rows)):
-        # A stack that the tile does not fill repeats its last row, into rows of `sums` that nobody reads.
-        stacks = [range(top, top + dot.stacked_rows) for top in range(0, height, dot.stacked_rows)]
-        inputs = [[(codes + (first + min(row, height - 1)) * pitch).opaque() for row in stack] for stack in stacks]
-        outputs = [
-            [[sums + ((first + row) * width + vector * dot.lanes) for row in stack] for vector in range(dot.vectors)]
-            for stack in stacks
-        ]
-        accumulators = [[Var(dot.zero()) for _ in row] for row in outputs]
-        tile = list(zip(itertools.chain(*accumulators), itertools.chain(*outputs), strict=True))
+    for first, height in strips(0, rows, tile_heights(dot.rows)):
+        tile = RegisterTile(dot, height, [None] * (vectors or dot.vectors))
         with when(adds):
-            for accumulator, out in tile:
-                accumulator.set(dot.stack([at.load(dot.lanes) for at in out]))
-
-        for k in loop(0, depth, dot.depth):
-            if ahead and height == dot.rows:  # With fewer rows, the hardware's own prefetch does better alone.
-                line = next_fetch.load_pointer(U8)
-                line.prefetch()
-                next_fetch.store_pointer(line + fetch_bytes)
-            groups = [panel + (k + link * dot.group) * dot.channels for link in range(dot.chain)]
-            weights = [
-                dot.load_weights([group + vector * dot.lanes * dot.group for group in groups])
-                for vector in range(dot.vectors)
-            ]
-            for stack, row_accumulators in zip(inputs, accumulators, strict=True):
-                activations = dot.load_activations([row.view(dot.activations) + k for row in stack])
-                for accumulator, weight in zip(row_accumulators, weights, strict=True):
-                    accumulator.set(dot.multiply_add(accumulator, activations, weight))
-
-        for accumulator, out in tile:
-            for at, vector_sums in zip(out, dot.unstack(accumulator), strict=True):
-                at.store(vector_sums)
+            tile.load(sums + first * width, width)
+        tile.multiply_add([codes + (first + row) * pitch for row in range(height)], panel, depth)
+        tile.store(sums + first * width, width)
 
 
-def _tile_heights(rows: int) -> list[int]:
+def tile_heights(rows: int) -> list[int]:
     """The full tile, then powers of two for what is left over."""
     return [rows, *(1 << power for power in reversed(range((rows - 1).bit_length())))]

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import Pointer, Value, loop, when
+from exact8.jit import U8, Pointer, Value, loop, when
+
+from ..formula.places import Place
 
 
 def copy_bytes(
@@ -14,32 +17,40 @@ def copy_bytes(
 ) -> None:  # fmt: skip
     """`flip` inverts each byte's top bit. The `pitches` of the rows are the destination's and the source's."""
 
-    def move(row: Value, offset: Value | int, lanes: int) -> None:
-        loaded = (source + (row * pitches[1] + offset)).load(lanes)
-        (destination + (row * pitches[0] + offset)).store(loaded ^ 0x80 if flip else loaded)
+    def move(row: Value, offset: Value | int, lanes: int, mask: Value | None) -> None:
+        loaded = Place(source + (row * pitches[1] + offset), mask=mask).load(U8, lanes)
+        Place(destination + (row * pitches[0] + offset), mask=mask).store(loaded ^ 0x80 if flip else loaded)
 
-    _cover(4 * isa.lanes, size, rows, move)
+    _cover(isa, size, rows, move)
 
 
 def fill_bytes(
     isa: Isa, destination: Pointer, size: Value, byte: Value, *, rows: Value | int = 1, pitch: Value | int = 0
 ) -> None:
-    def move(row: Value, offset: Value | int, lanes: int) -> None:
-        (destination + (row * pitch + offset)).store(byte.splat(lanes))
+    def move(row: Value, offset: Value | int, lanes: int, mask: Value | None) -> None:
+        Place(destination + (row * pitch + offset), mask=mask).store(byte.splat(lanes))
 
-    _cover(4 * isa.lanes, size, rows, move)
+    _cover(isa, size, rows, move)
 
 
-def _cover(widest: int, size: Value, rows: Value | int, move: Callable[[Value, Value | int, int], None]) -> None:
-    """With the widest move that fits. The last one overlaps its neighbour."""
+def _cover(
+    isa: Isa, size: Value, rows: Value | int, move: Callable[[Value, Value | int, int, Value | None], None]
+) -> None:
+    """With the widest move that fits, or a masked one. The last one overlaps its neighbour."""
+    widest = 4 * isa.lanes
 
     def cover(lanes: int) -> None:
         with when(size >= lanes):
             for row in loop(0, rows):
                 for offset in loop(0, size - lanes, lanes) if lanes == widest else [0] * (lanes > 1):
-                    move(row, offset, lanes)
-                move(row, size - lanes, lanes)
-        if lanes > 1:
+                    move(row, offset, lanes, None)
+                move(row, size - lanes, lanes, None)
+        if isa.has_masks:
+            with when(size < lanes):
+                mask = jit.first_lanes(size, lanes)
+                for row in loop(0, rows):
+                    move(row, 0, lanes, mask)
+        elif lanes > 1:
             with when(size < lanes):
                 cover(lanes // 2)
 

@@ -13,7 +13,7 @@ from exact8.runtime import CACHE_LINE, Ref, Step, read
 from exact8.sizes import maximum, minimum, same
 
 from ..base import IsaKernel, task_size
-from ..formula.elementwise import with_one_nan
+from ..formula.places import with_one_nan
 from ..view import View, merge_axes
 
 _ELEMENTS = {"u1": U8, "i1": U8, "b1": U8, "u4": I32, "i4": I32, "f4": F32}

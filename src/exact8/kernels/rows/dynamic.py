@@ -13,7 +13,8 @@ from exact8.runtime import CACHE_LINE, Ref, Step, read
 from exact8.sizes import maximum
 
 from ..base import IsaKernel, task_size
-from ..formula.terms import ROUNDER_BITS, round_half_even, to_codes
+from ..formula.terms import ROUNDER_BITS, round_half_even
+from .division import divide_to_codes
 
 _LEVELS = 255.0
 _MAX_TASKS = 64
@@ -26,7 +27,7 @@ class _Arguments(NamedTuple):
     """Each task's minimum and maximum, on a cache line of its own."""
     elements: int
     task_elements: int
-    tasks: int
+    range_count: int
     codes: Ref
     scale: Ref
     zero_point: Ref
@@ -59,7 +60,7 @@ class QuantizeToRange(IsaKernel):
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
         low, high = Var(jit.constant(F32, 0)), Var(jit.constant(F32, 0))
-        for other in loop(0, args.tasks):
+        for other in loop(0, args.range_count):
             found = (args.ranges + other * CACHE_LINE).view(F32)
             low.set(jit.minimum(found[0], low))
             high.set(jit.maximum(found[1], high))
@@ -69,16 +70,18 @@ class QuantizeToRange(IsaKernel):
             args.scale.view(F32).store(scale)
             args.zero_point.store(zero_point.to(U8))
         floor, offset = jit.constant(F32, -_LEVELS), zero_point - ROUNDER_BITS
-        for index, lanes in strips(*_extent(args, task), self.widths):
-            values = (args.input.view(F32) + index).load(lanes)
-            (args.codes + index).store(to_codes(self.isa, U8, values / scale, floor, offset))
+        first, end = _extent(args, task)
+        divide_to_codes(self.isa, args.input.view(F32) + first, end - first, scale, floor, offset, args.codes + first)
 
 
 def dynamic_quantize_steps(
-    isa: Isa, values: Ref, count: int, ranges: Ref, results: tuple[Ref, Ref, Ref], threads: int
-) -> tuple[Step, Step]:
-    """`ranges` has `RANGES_BYTES`. `results` are the codes, the scale and the zero point."""
+    isa: Isa, values: Ref, count: int, ranges: Ref, results: tuple[Ref, Ref, Ref], threads: int, *, is_tracked: bool
+) -> tuple[Step | None, Step]:
+    """`ranges` has `RANGES_BYTES`, or is the range itself if that `is_tracked`.
+
+    `results` are the codes, the scale and the zero point.
+    """
     size = round_up(maximum(task_size(count, 1, 2, threads), ceil_div(count, _MAX_TASKS)), CACHE_LINE)
     tasks = maximum(1, ceil_div(count, size))
-    arguments = _Arguments(values, ranges, count, size, tasks, *results)
-    return Step(FindRange(isa), arguments, tasks), Step(QuantizeToRange(isa), arguments, tasks)
+    arguments = _Arguments(values, ranges, count, size, 1 if is_tracked else tasks, *results)
+    return None if is_tracked else Step(FindRange(isa), arguments, tasks), Step(QuantizeToRange(isa), arguments, tasks)

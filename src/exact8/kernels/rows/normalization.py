@@ -18,6 +18,7 @@ from exact8 import jit
 from exact8.jit import F32, I32, Pointer, Value, Var, loop, when
 from exact8.numerics import ceil_div, round_up, row_count
 from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
+from exact8.runtime.scheduler import StepRecord
 from exact8.sizes import maximum
 
 from ..base import IsaKernel, scratch_offsets, task_size
@@ -39,6 +40,9 @@ class _Arguments(NamedTuple):
     tile_rows: int
     row_values_at: int
     output: Evaluator
+    has_follower: int
+    follower: StepRecord
+    """A step with one task for each row, which runs while the row's results are in the first-level cache."""
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,19 @@ class RowKernel(IsaKernel):
             source = args.input.view(F32) + first * args.columns
             self.take_passes(source, args.columns, rows, args.columns, tile, args.pitch, row_values, epsilon)
             evaluate(args.output, buffers, Tile(first, rows, 0, args.columns), tile, args.pitch, row_values)
+            for row in loop(first, first + rows * args.has_follower):
+                args.follower.task.call(args.follower.arguments, buffers, row, scratch)
 
     def take_passes(
         self, source: Pointer, source_pitch: Value, rows: Value, columns: Value, tile: Pointer, pitch: Value,
-        row_values: Pointer, epsilon: Value,
+        row_values: Pointer, epsilon: Value, meanwhile: Callable[[Value], None] | None = None,
     ) -> None:  # fmt: skip
-        """The tile may be the source."""
+        """The tile may be the source. `meanwhile` is emitted beside the second pass over each row."""
         for row in loop(0, rows):
             row_values[row] = self.first_pass(source + row * source_pitch, columns, tile + row * pitch)
         for row in loop(0, rows):
+            if meanwhile:
+                meanwhile(row)
             row_values[row] = self.second_pass(tile + row * pitch, columns, row_values[row], epsilon)
 
 
@@ -141,14 +149,16 @@ class Normalize(RowKernel):
         return 1.0 / jit.intrinsic("sqrt.f32", F32, variance + epsilon)
 
 
-def rows_step(kernel: RowKernel, values: View, epsilon: float, output: Evaluator, threads: int) -> Step:
-    """`values` is dense float32 and not empty. Its rows are along the last axis."""
+def rows_step(
+    kernel: RowKernel, values: View, epsilon: float, output: Evaluator, threads: int, follower: Step | None = None
+) -> Step:
+    """`values` is dense float32 and not empty. Its rows are along the last axis. A `follower` has no scratch."""
     columns = values.shape[-1]
     rows, pitch = row_count(values.shape), round_up(columns, VIRTUAL_LANES)
     task_rows, tile_rows = task_size(rows, columns + 40, 1, threads), maximum(1, _TILE_ELEMENTS // pitch)
     _, row_values_at, scratch_bytes = scratch_offsets([tile_rows * pitch * F32.size, tile_rows * F32.size])
     arguments = _Arguments(
         values.ref, Ref.to(np.array(epsilon, np.float32)), rows, columns, pitch, task_rows, tile_rows,
-        row_values_at, output,
+        row_values_at, output, follower is not None, follower.record() if follower else StepRecord(Ref(), Ref(), 0),
     )  # fmt: skip
     return Step(kernel, arguments, ceil_div(rows, task_rows), scratch_bytes)

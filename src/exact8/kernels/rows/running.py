@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from exact8 import jit
 from exact8.jit import I64, Pointer, Value, Var, loop
 
-from ..formula.elementwise import with_one_nan
+from ..formula.places import with_one_nan
 from .along_axis import AxisKernel
 from .reduction import Reduction
 

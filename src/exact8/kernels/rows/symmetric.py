@@ -12,14 +12,15 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, F64, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
+from exact8.jit import F16, F32, F64, I8, I16, I32, U16, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import Span, ceil_div
 from exact8.runtime import Ref, Step, read
 
 from ..base import IsaKernel, task_size
 from ..formula.operations import ceil
-from ..formula.terms import ROUNDER_BITS, nearest_half_away, to_codes
+from ..formula.terms import ROUNDER_BITS, nearest_half_away
 from ..view import View
+from .division import divide_to_codes
 
 _LIMIT = 127.0
 SMALLEST_NORMAL = 2.0**-126
@@ -110,17 +111,21 @@ class DivideRows(QuantizeRows):
     def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
         scale = jit.select(largest != largest, math.nan, jit.maximum(largest / _LIMIT, SMALLEST_NORMAL))
         floor, offset = jit.constant(F32, -128), jit.constant(I32, 128 - ROUNDER_BITS)
-        for column, lanes in strips(0, columns, self.widths):
-            steps = (values + column).view(F32).load(lanes) / scale
-            (codes + column).view(U8).store(to_codes(self.isa, U8, steps, floor, offset))
+        divide_to_codes(self.isa, values.view(F32), columns, scale, floor, offset, codes)
         return scale
 
 
 def quantize_rows_step(
-    isa: Isa, values: View, codes: Ref, scales: View, rows: Span, threads: int, kind: type[QuantizeRows] = QuantizeRows
+    isa: Isa,
+    values: View,
+    codes: Ref,
+    scales: View,
+    rows: Span,
+    threads: int | None,
+    kind: type[QuantizeRows] = QuantizeRows,
 ) -> Step:
-    """`values` is dense. The codes have its shape."""
+    """`values` is dense. The codes have its shape. Without `threads`, each row is a task."""
     columns = values.shape[-1]
-    size = task_size(rows.length, columns + 160, 4, threads)
+    size = task_size(rows.length, columns + 160, 4, threads) if threads else 1
     arguments = _Arguments(values.ref, codes, scales.ref, columns, rows.start, rows.stop, size)
     return Step(kind(isa, Type.of(values.dtype), Type.of(scales.dtype)), arguments, ceil_div(rows.length, size))

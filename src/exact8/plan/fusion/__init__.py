@@ -10,21 +10,26 @@ from exact8.isa import Isa
 from ..memory import Buffer
 from ..operations import PlanOperation
 from .attention import attention, scaled_keys
+from .bands import in_bands
 from .dataflow import Dataflow, Mismatch
 from .in_place import result_in_place
+from .neighbours import with_neighbours_joined
+from .ranges import tracked_ranges
 from .tables import code_tables
 
 RULES: tuple[Callable[[PlanOperation, Dataflow], PlanOperation | Mismatch | None], ...] = (
     code_tables,
     attention,
     scaled_keys,
+    tracked_ranges,
+    in_bands,
     result_in_place,
 )
 """Each sees every operation in turn. It returns one to put in its place, or None if this is none of its business."""
 
 
-def fuse(operations: list[PlanOperation], isa: Isa, temporaries: Sequence[Buffer]) -> list[PlanOperation]:
-    """What a rule has absorbed is read no more, and so is dropped."""
+def fuse(operations: list[PlanOperation], isa: Isa, temporaries: Sequence[Buffer]) -> tuple[list[PlanOperation], int]:
+    """Also gives the words of `STATUS` in use. What a rule has absorbed is read no more, and so is dropped."""
     flow = Dataflow(operations, isa, temporaries)
     for rule in RULES:
         for position, operation in enumerate(flow.operations):
@@ -34,4 +39,4 @@ def fuse(operations: list[PlanOperation], isa: Isa, temporaries: Sequence[Buffer
                 result = replace(operation, remarks=(*operation.remarks, remark))
             if result is not None:
                 flow.replace(position, result)
-    return flow.live(flow.operations)
+    return with_neighbours_joined(flow.live(flow.operations)), flow.status_words

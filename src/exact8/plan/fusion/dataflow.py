@@ -11,6 +11,7 @@ from exact8.kernels.view import View
 from exact8.runtime import Ref
 from exact8.sizes import same
 
+from ..form import FAULT_WORDS, STATUS
 from ..memory import Buffer
 from ..operations import Placement, PlanOperation, Staged
 
@@ -29,15 +30,23 @@ class Dataflow:
         self._sources = {operation: _buffers(operation.reads()) for operation in operations}
         self.operations = self.live(operations)
         self._reads = Counter([buffer for operation in self.operations for buffer in self._sources[operation]])
+        self.status_words = FAULT_WORDS
         self._placed: set[int] = set()
         self._writers: dict[int, list[int]] = defaultdict(list)
+        self._readers: dict[int, list[int]] = defaultdict(list)
         for position, operation in enumerate(self.operations):
+            for buffer in self._sources[operation]:
+                self._readers[buffer].append(position)
             for ref in operation.writes():
                 self._writers[ref.buffer].append(position)
 
     def writers(self, ref: Ref) -> list[PlanOperation]:
         """Of a temporary. Other memory has none."""
         return [self.operations[position] for position in self._writers[ref.buffer]] if ref.buffer < 0 else []
+
+    def readers(self, ref: Ref) -> list[PlanOperation]:
+        """Of a temporary: the operations that stand where one read it before any rule applied."""
+        return [self.operations[position] for position in self._readers[ref.buffer]] if ref.buffer < 0 else []
 
     def producer(self, view: View) -> Staged | None:
         """The operation whose result this is, with the same elements along the same axes."""
@@ -54,6 +63,10 @@ class Dataflow:
         buffer = view.ref.buffer
         is_whole = view.is_dense and same(view.size * view.dtype.itemsize, self._temporaries[~buffer].nbytes)
         return is_whole and buffer not in self._placed
+
+    def new_zero_word(self) -> Ref:
+        self.status_words += 1
+        return STATUS + 8 * (self.status_words - 1)
 
     def replace(self, position: int, operation: PlanOperation) -> None:
         """It writes what the old one did. What it has absorbed still counts as reading."""

@@ -14,7 +14,10 @@ from exact8.isa import Dot, Isa
 from exact8.jit import I32, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import Array, DType, Shape, round_up
 from exact8.runtime import Ref, Step
+from exact8.sizes import is_open
 
+from ...conv.patches import Patches
+from ...formula.elementwise import OutputStage
 from ...view import View
 
 ROW_MULTIPLE = 8
@@ -30,7 +33,7 @@ class PackedWeights:
     columns: int
     panels: Ref
     sums: Array
-    """[2][matrix][N], int32: each column's sum, and the sum of its negative weights.
+    """[2][matrix][N], int32: each column's sum, and the sum of its negative weights if the multiplier needs that.
 
     Empty for float32, and for weights that are packed during a run."""
     tables: Mapping[type, Any] = field(default_factory=dict)
@@ -58,6 +61,14 @@ class CostEstimate(NamedTuple):
     rows: int
 
 
+class RowBlocking(NamedTuple):
+    copies: int = 1
+    """Of a block of rows, that must stay in cache."""
+    multiple: int = ROW_MULTIPLE
+    """What its height is best a multiple of."""
+    most: int = 128
+
+
 class RowSupply(NamedTuple):
     """How a step's rows reach its multiplier. The sizes may be open."""
 
@@ -67,6 +78,16 @@ class RowSupply(NamedTuple):
     input_pitch: int | None
     """The distance between the input's own rows, if they need no gathering and no padding."""
     needs_sums: bool
+    patches: Patches | None = None
+    """If the nest would copy them only because they are not whole rows, a multiplier may read them where they lie."""
+
+
+class MultiplierPlan(NamedTuple):
+    record: tuple[Any, ...]
+    """Its part of the step's record."""
+    scratch_end: int
+    finished_columns: int = 0
+    """The leading columns of each matrix to which it applies the output stage itself."""
 
 
 class RowBlock(NamedTuple):
@@ -84,6 +105,10 @@ class RowBlock(NamedTuple):
     pitch: Value
     needs_copy: Value
     copy: Callable[[], None]
+    sums: Pointer
+    """Each row's, if they are needed."""
+    in_result: Value
+    """`first`, counted in the whole result."""
 
 
 class ColumnBlock(NamedTuple):
@@ -94,8 +119,9 @@ class ColumnBlock(NamedTuple):
     first: Value
     number: Value
     in_stack: Value
-    """`first`, counted through all the matrices, each padded to whole panels."""
+    """`first`, counted through all the matrices, each of `padded_columns`."""
     panels: Pointer
+    in_result: Value
 
 
 class Multiplier(ABC):
@@ -107,6 +133,8 @@ class Multiplier(ABC):
     isa: Isa
     dot: Dot
     """Its register tile, from which the defaults here follow."""
+    reads_segments = False
+    """Whether it takes up `RowSupply.patches`."""
 
     @functools.cached_property
     def activations(self) -> Type:
@@ -125,8 +153,13 @@ class Multiplier(ABC):
 
     @property
     def peak_dot(self) -> Dot:
-        """The tile whose rate it can at best approach."""
+        """The instruction whose rate it can at best approach."""
         return self.dot
+
+    @property
+    def typical_cost(self) -> float:
+        """As `Dot.cost`, for many rows of a trained model."""
+        return self.dot.cost
 
     def describe(self, weights: PackedWeights) -> str:
         return str(self.dot)
@@ -143,11 +176,20 @@ class Multiplier(ABC):
 
     @abstractmethod
     def pack_step(self, weights: View, panels: Ref, sums: Ref, threads: int) -> Step:
-        """Fills the panels, and the sums of `PackedWeights` with N padded to a panel. It makes no tables."""
+        """Fills the panels, and the sums of `PackedWeights` for `padded_columns`. It makes no tables."""
+
+    def last_dot(self, columns: int) -> Dot:
+        """For the last panel of a matrix."""
+        return self.dot
+
+    def padded_columns(self, columns: int) -> int:
+        if is_open(columns) or not (rest := columns % self.dot.channels):
+            return round_up(columns, self.dot.channels)
+        return columns - rest + self.last_dot(columns).channels
 
     def panel_bytes(self, shape: Shape) -> int:
         (matrices, depth, columns), dot = shape, self.dot
-        return matrices * round_up(depth, dot.depth) * round_up(columns, dot.channels) * dot.weights.size
+        return matrices * round_up(depth, dot.depth) * self.padded_columns(columns) * dot.weights.size
 
     def table_bytes(self, weights: PackedWeights) -> int:
         return 0
@@ -165,13 +207,14 @@ class Multiplier(ABC):
 
     # Planning a step.
 
-    def row_blocking(self, weights: PackedWeights) -> tuple[int, int]:
-        """How many copies of a block of rows must stay in cache, and what its height is best a multiple of."""
-        return 1, ROW_MULTIPLE
+    def row_blocking(self, weights: PackedWeights) -> RowBlocking:
+        return RowBlocking()
 
     @abstractmethod
-    def plan(self, weights: PackedWeights, rows: RowSupply, scratch_start: int) -> tuple[tuple[Any, ...], int]:
-        """Its part of the step's record, and where its scratch ends. Scratch starts and ends on a cache line."""
+    def plan(
+        self, weights: PackedWeights, rows: RowSupply, output: OutputStage | None, scratch_start: int
+    ) -> MultiplierPlan:
+        """It may take on `output`, or leave that to the nest. Scratch starts and ends on a cache line."""
 
     # Emitting the kernel.
 
@@ -187,7 +230,7 @@ class Multiplier(ABC):
     def prepare_rows(self, plan: Any, rows: RowBlock) -> None:
         """Runs once for a block of rows, before any of its columns."""
 
-    def sum_rows(self, rows: RowBlock, is_wanted: Value, out: Pointer) -> None:
+    def sum_rows(self, rows: RowBlock, is_wanted: Value) -> None:
         """Each prepared row's sum, which weights with a zero point need."""
         if self.sums != I32:
             return
@@ -197,8 +240,8 @@ class Multiplier(ABC):
                 for k, lanes in strips(0, rows.depth, list(totals)):
                     totals[lanes] += (rows.codes + (row * rows.pitch + k)).view(self.activations).load(lanes).to(I32)
                 vector, scalar = totals.values()
-                out[row] = jit.fold(vector.get(), operator.add) + scalar
+                rows.sums[row] = jit.fold(vector.get(), operator.add) + scalar
 
     @abstractmethod
     def multiply(self, plan: Any, rows: RowBlock, columns: ColumnBlock, sums: Pointer) -> None:
-        """Set `sums` [rows][block_channels]. It has room for a whole vector of rows, and for `ROW_MULTIPLE`."""
+        """Set `sums` [rows][block_channels]. It has room for whole vectors of rows, and for `ROW_MULTIPLE` more."""

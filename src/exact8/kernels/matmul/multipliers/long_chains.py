@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, cast
 
 from exact8 import jit
 from exact8.isa import Dot, Isa
-from exact8.jit import I8, I16, I32, I64, U8, Pointer, Type, Value, when
+from exact8.jit import I8, I32, I64, U8, Pointer, Type, Value, when
 from exact8.numerics import Array, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read
 from exact8.runtime.records import record_bytes
 
+from ...formula.elementwise import OutputStage
 from ...view import View
 from ..chains import TYPICAL_COST, ChainRunner, Chains, centring_cost, chain_runner, plan_chains
-from .base import ColumnBlock, CostEstimate, Multiplier, PackedWeights, RowBlock, RowSupply
+from .base import ColumnBlock, CostEstimate, Multiplier, MultiplierPlan, PackedWeights, RowBlock, RowBlocking, RowSupply
 
 
 class _ChainPlan(NamedTuple):
@@ -41,7 +42,11 @@ class ChainMultiplier(Multiplier):
 
     @property
     def peak_dot(self) -> Dot:
-        return _EndlessChain(self.isa)
+        return _BareMultiply(self.isa)
+
+    @property
+    def typical_cost(self) -> float:
+        return TYPICAL_COST
 
     def describe(self, weights: PackedWeights) -> str:
         return ("long int16 chains, or " if Chains in weights.tables else "") + self.rival.describe(weights)
@@ -71,20 +76,24 @@ class ChainMultiplier(Multiplier):
     def table_bytes(self, weights: PackedWeights) -> int:
         return self.rival.table_bytes(weights)
 
-    def row_blocking(self, weights: PackedWeights) -> tuple[int, int]:
+    def row_blocking(self, weights: PackedWeights) -> RowBlocking:
         return super().row_blocking(weights) if Chains in weights.tables else self.rival.row_blocking(weights)
 
-    def plan(self, weights: PackedWeights, rows: RowSupply, scratch_start: int) -> tuple[tuple[Any, ...], int]:
-        rival, start = self.rival.plan(weights, rows, scratch_start)
-        if Chains not in weights.tables:
-            return (_ChainPlan(start), rival), start + CACHE_LINE
+    def plan(
+        self, weights: PackedWeights, rows: RowSupply, output: OutputStage | None, scratch_start: int
+    ) -> MultiplierPlan:
+        is_alone = Chains not in weights.tables
+        copied = rows._replace(patches=None)
+        rival, start, finished = self.rival.plan(weights, copied, output if is_alone else None, scratch_start)
+        if is_alone:
+            return MultiplierPlan((_ChainPlan(start), rival), start + CACHE_LINE, finished)
         chains = weights.tables[Chains]
         runner, size = chain_runner(self.isa, chains, self.dot, weights.depth, weights.sums, rows.block_rows)
         if rows.input_pitch is None or rows.needs_sums:
             plan = _ChainPlan(start, runner)
         else:
             plan = _ChainPlan(start, runner, True, rows.input_pitch, _to_signed(Type.of(rows.dtype)))
-        return (plan, rival), start + round_up(size, CACHE_LINE)
+        return MultiplierPlan((plan, rival), start + round_up(size, CACHE_LINE))
 
     def read_plan(self, record: Pointer, buffers: Pointer) -> Any:
         plan = read(_ChainPlan, record, buffers)
@@ -126,12 +135,13 @@ def _to_signed(codes: Type) -> int:
 
 
 @dataclass(frozen=True)
-class _EndlessChain(Dot):
-    """What long chains approach: products that are never widened. Its sums mean nothing."""
+class _BareMultiply(Dot):
+    """The multiply instruction with nothing to add its products. Its sums mean nothing."""
 
     isa: Isa
 
-    rows, vectors = 4, 2
+    rows, vectors = 6, 2
+    is_one_instruction = True
     cost = 0.5  # One multiply, where the unit has two.
 
     def __post_init__(self) -> None:
@@ -144,4 +154,4 @@ class _EndlessChain(Dot):
         return rows[0].view(I32).load().splat(self.lanes).view(I8)
 
     def multiply_add(self, sums: Value, activations: Value, weights: Value) -> Value:
-        return (sums.view(I16) + self.isa.multiply_byte_pairs(weights, activations)).view(I32)
+        return self.isa.multiply_byte_pairs(sums.view(U8), activations).view(I32)

@@ -10,10 +10,11 @@ from exact8.jit import I64, Pointer
 from exact8.numerics import Array, round_up
 from exact8.runtime import CACHE_LINE, read
 
+from ...formula.elementwise import OutputStage
 from .. import corrections
 from ..corrections import Corrections
-from .base import ColumnBlock, CostEstimate, PackedWeights, RowBlock, RowSupply
-from .direct import DirectMultiplier
+from .base import ColumnBlock, CostEstimate, MultiplierPlan, PackedWeights, RowBlock, RowBlocking, RowSupply
+from .direct import DirectMultiplier, DirectPlan
 
 # Corrections may add this much to the weights' bytes. Runs of few rows are bound by reading both.
 _MAX_OVERHEAD = 0.27
@@ -27,7 +28,7 @@ def _allowance(depth: int) -> float:
 
 
 class _ShortSumsPlan(NamedTuple):
-    slice_depth: int
+    direct: DirectPlan
     signed_at: int
 
 
@@ -39,6 +40,7 @@ class ShortSumsMultiplier(DirectMultiplier):
     """
 
     weight_offset = 128
+    reads_segments = False
 
     def estimate(self, sample: Array, columns: int, rows: int) -> CostEstimate:
         depth, groups = sample.shape[1], corrections.estimate_groups(self.dot, sample)
@@ -59,17 +61,28 @@ class ShortSumsMultiplier(DirectMultiplier):
             return packed
         return replace(packed, multiplier=CorrectedMultiplier(self.isa, self.dot), tables={Corrections: found})
 
-    def plan(self, weights: PackedWeights, rows: RowSupply, scratch_start: int) -> tuple[tuple[Any, ...], int]:
-        depth = rows.padded_depth
-        end = scratch_start + round_up(self.block_channels * depth, CACHE_LINE)
-        return _ShortSumsPlan(self._slice_depth(depth), scratch_start), end
+    def plan(
+        self, weights: PackedWeights, rows: RowSupply, output: OutputStage | None, scratch_start: int
+    ) -> MultiplierPlan:
+        return self._plan_dense(weights, rows, scratch_start, adds=False)
+
+    def _plan_dense(self, weights: PackedWeights, rows: RowSupply, scratch_start: int, *, adds: bool) -> MultiplierPlan:
+        direct, signed_at, _ = self._plan_panels(weights, rows._replace(patches=None), None, scratch_start, adds=adds)
+        end = signed_at + round_up(self.block_channels * rows.padded_depth, CACHE_LINE)
+        return MultiplierPlan((direct, signed_at), end)
 
     def read_plan(self, record: Pointer, buffers: Pointer) -> Any:
         return read(_ShortSumsPlan, record, buffers)
 
+    def prepare_rows(self, plan: Any, rows: RowBlock) -> None:
+        super().prepare_rows(plan.direct, rows)
+
     def multiply(self, plan: Any, rows: RowBlock, columns: ColumnBlock, sums: Pointer) -> None:
-        signed = self._copy_signed(plan, rows, columns)
-        self._run_tiles(plan, rows, columns, signed, sums, lambda _: self.block_channels * rows.padded_depth)
+        self._multiply_copy(plan, rows, columns, self._copy_signed(plan, rows, columns), sums)
+
+    def _multiply_copy(self, plan: Any, rows: RowBlock, columns: ColumnBlock, signed: Pointer, sums: Pointer) -> None:
+        next_block = columns.panels + self.block_channels * rows.padded_depth
+        self._multiply_panels(plan.direct, rows, columns, signed, next_block, sums)
 
     def _copy_signed(self, plan: Any, rows: RowBlock, columns: ColumnBlock) -> Pointer:
         signed: Pointer = (rows.scratch + plan.signed_at).view(self.dot.weights)
@@ -95,16 +108,19 @@ class CorrectedMultiplier(ShortSumsMultiplier):
         found: Corrections = weights.tables[Corrections]
         return found.nbytes
 
-    def row_blocking(self, weights: PackedWeights) -> tuple[int, int]:
+    def row_blocking(self, weights: PackedWeights) -> RowBlocking:
         """The second copy is transposed, with a row in each byte of a vector."""
-        return 2, 32
+        return RowBlocking(copies=2, multiple=32)
 
-    def plan(self, weights: PackedWeights, rows: RowSupply, scratch_start: int) -> tuple[tuple[Any, ...], int]:
+    def plan(
+        self, weights: PackedWeights, rows: RowSupply, output: OutputStage | None, scratch_start: int
+    ) -> MultiplierPlan:
         transposed = corrections.transposed_bytes(self.isa, rows.block_rows, rows.padded_depth)
         work_at = scratch_start + round_up(transposed, CACHE_LINE)
         work_end = work_at + round_up(corrections.work_bytes(self.isa, self.block_channels), CACHE_LINE)
-        dense, end = super().plan(weights, rows, work_end)
-        return _CorrectedPlan(weights.tables[Corrections].tables(), scratch_start, work_at, _ShortSumsPlan(*dense)), end
+        dense, end, _ = self._plan_dense(weights, rows, work_end, adds=True)
+        tables = weights.tables[Corrections].tables()
+        return MultiplierPlan(_CorrectedPlan(tables, scratch_start, work_at, _ShortSumsPlan(*dense)), end)
 
     def read_plan(self, record: Pointer, buffers: Pointer) -> Any:
         return read(_CorrectedPlan, record, buffers)
@@ -121,4 +137,4 @@ class CorrectedMultiplier(ShortSumsMultiplier):
         corrections.take_off(self.dot, plan.tables, table, width, depth, signed)
         transposed, work = rows.scratch + plan.transposed_at, rows.scratch + plan.work_at
         corrections.apply(self.isa, plan.tables, table, transposed, rows.number, depth, work, sums, width)
-        self._run_tiles(plan.dense, rows, columns, signed, sums, lambda _: width * depth, adds=True)
+        self._multiply_copy(plan.dense, rows, columns, signed, sums)

@@ -1,0 +1,128 @@
+"""The patch under each output pixel as a row of a matrix: copied, or listed where it lies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exact8 import jit
+from exact8.isa import Isa
+from exact8.jit import I64, Pointer, Value, loop, when
+from exact8.numerics import ceil_div
+from exact8.runtime import CACHE_LINE, Ref, read
+from exact8.sizes import is_open, same
+
+from ..base import IsaKernel
+from ..moves.copies import copy_bytes, fill_bytes
+from .window import Geometry, is_all_inside, is_inside, runs, tap_bytes
+
+# Starting a segment costs about as much as multiplying this many bytes of it.
+_MIN_SEGMENT_BYTES = 8
+
+
+class Patches(NamedTuple):
+    geometry: Geometry
+    tap_bytes: int
+    """How much to take from each pixel."""
+    line_bytes: int
+    """In a row, the distance between the window's lines. The weights of any gap are zero."""
+    padding: Ref
+    """The byte that stands for zero."""
+
+
+@dataclass(frozen=True)
+class CopyPatches(IsaKernel):
+    """Writes one row for each output pixel, holding its taps in order."""
+
+    flip: bool
+    """Turn signed codes into unsigned or back, which moves them by 128."""
+
+    def emit(
+        self, arguments: Pointer, buffers: Pointer, images: Pointer, first: Value, count: Value,
+        rows: Pointer, pitch: Value,
+    ) -> None:  # fmt: skip
+        patches = read(Patches, arguments, buffers)
+        y_axis, x_axis, size = patches.geometry.y, patches.geometry.x, patches.tap_bytes
+        padding = patches.padding.load() ^ (0x80 if self.flip else 0)
+        taps_adjoin = (x_axis.dilation == 1) & (x_axis.stride_bytes == size)
+        pitches = pitch, x_axis.stride * x_axis.stride_bytes
+        for run in runs(patches.geometry, images, first, count, in_padded_lines=True):
+            # A piece that is partly padding is filled and then overwritten, which is worth it for small pixels.
+            in_one_piece = taps_adjoin & (is_all_inside(x_axis, run.left) | (size < CACHE_LINE))
+            piece_taps = jit.select(in_one_piece, x_axis.taps, 1)
+            for x_tap in loop(0, x_axis.taps, piece_taps):
+                left = run.left + x_tap * x_axis.dilation
+                skipped = jit.maximum(-left, 0)
+                present = jit.minimum(x_axis.size - left, piece_taps) - skipped
+                for y_tap in loop(0, y_axis.taps):
+                    source = run.corner + (y_tap * tap_bytes(y_axis) + (x_tap + skipped) * tap_bytes(x_axis))
+                    piece = rows + (run.pixel * pitch + y_tap * patches.line_bytes + x_tap * size)
+                    taps = jit.select(is_inside(y_axis, run.top, y_tap), present, 0)
+                    with when(taps < piece_taps):
+                        fill_bytes(self.isa, piece, piece_taps * size, padding, rows=run.length, pitch=pitch)
+                    with when(taps > 0):
+                        out = piece + skipped * size
+                        copy_bytes(self.isa, out, taps * size, source, self.flip, rows=run.length, pitches=pitches)
+
+
+class Segments(NamedTuple):
+    """How a patch divides into contiguous parts: its lines, or its taps."""
+
+    geometry: Geometry
+    """Narrower than the images by the pixels that a segment may read past its taps."""
+    across: int
+    size: int
+    """In bytes."""
+    copy: Ref
+    patches: Ref
+
+    @staticmethod
+    def of(isa: Isa, patches: Patches, multiple: int) -> Segments | None:
+        """None unless they can each be a multiple of so many bytes."""
+        (image_bytes, y, x), size = patches.geometry, patches.tap_bytes
+        if is_open(size, x.stride_bytes):
+            return None
+        adjoin, is_one_line = x.taps == 1 or (x.dilation == 1 and x.stride_bytes == size), same(y.taps, 1)
+        across, taken = (1, x.taps * size) if adjoin else (x.taps, size)
+        if adjoin:
+            size = ceil_div(patches.line_bytes, multiple) * multiple if is_one_line else patches.line_bytes
+        is_regular = adjoin or patches.line_bytes == across * size
+        if size % multiple or size < _MIN_SEGMENT_BYTES or not is_regular or (size > taken and x.stride_bytes < 1):
+            return None
+        narrower = x._replace(size=x.size - ceil_div(size - taken, x.stride_bytes)) if size > taken else x
+        copy = Ref.code(CopyPatches(isa, flip=False))
+        return Segments(Geometry(image_bytes, y, narrower), across, size, copy, Ref.record(patches))
+
+
+@dataclass(frozen=True)
+class ListPatches(IsaKernel):
+    """Fills a table [segment][pixel] of addresses. Only a patch that reaches the padding is copied, to `rows`."""
+
+    def emit(
+        self, arguments: Pointer, buffers: Pointer, images: Pointer, first: Value, count: Value,
+        rows: Pointer, pitch: Value, table: Pointer, table_pitch: Value,
+    ) -> None:  # fmt: skip
+        segments = read(Segments, arguments, buffers)
+        y_axis, x_axis = segments.geometry.y, segments.geometry.x
+        copies = jit.Var(0)
+        for run in runs(segments.geometry, images, first, count, in_padded_lines=True):
+            is_whole = is_all_inside(x_axis, run.left) & is_all_inside(y_axis, run.top) & (x_axis.size > 0)
+            copied = rows + copies * pitch
+            with when(~is_whole):
+                segments.copy.call(segments.patches, buffers, images, first + run.pixel, run.length, copied, pitch)
+                copies += run.length
+            step = jit.select(is_whole, x_axis.stride * x_axis.stride_bytes, pitch)
+            for y in loop(0, y_axis.taps):
+                for x in loop(0, segments.across):
+                    segment, in_image = y * segments.across + x, y * tap_bytes(y_axis) + x * tap_bytes(x_axis)
+                    start = (copied + segment * segments.size).unless(is_whole, run.corner + in_image)
+                    list_rows(self.isa, table.view(I64) + (segment * table_pitch + run.pixel), start, step, run.length)
+
+
+def list_rows(isa: Isa, table: Pointer, first: Pointer, pitch: Value, count: Value) -> None:
+    """Writes the addresses of evenly spaced rows, and up to `isa.lanes` more."""
+    lanes = isa.lanes // 2
+    addresses = jit.Var(jit.constant(I64.x(lanes), range(lanes)) * pitch + first.as_integer())
+    for row in loop(0, count, lanes):
+        (table + row).store(addresses)
+        addresses += pitch * lanes
