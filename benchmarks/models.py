@@ -1,8 +1,8 @@
 """Races whole models against ONNX Runtime, on the same files.
 
-    python benchmarks/models.py --images DIR --sentences TSV {peers,speed,accuracy,footprint}
+    python benchmarks/models.py --images DIR --sentences TSV {peers,floats,speed,accuracy,footprint}
 
-peers: int8 models beside the fastest peer. speed: every file beside ONNX Runtime.
+peers: int8 models beside the fastest peer. floats: float32 models beside ONNX Runtime. speed: every file beside it.
 accuracy: signal to noise against the float model. footprint: load time, memory, and growth with the batch.
 """
 
@@ -91,6 +91,19 @@ def peers(data: Data, rounds: int) -> None:
     print_row(["**Geometric mean**", "", "", "", "", "", statistics.geometric_mean(lowest)])
 
 
+def floats(data: Data, rounds: int) -> None:
+    print_header(["Float32 model", "ms, 1 thread", "vs ONNX Runtime", "ms, 2 threads", "vs ONNX Runtime"])
+    for name in (name for name, variant in data.files() if variant == "float"):
+        for batch, length in TEXT_SHAPES.get(name, [(1, None)]):
+            path, feeds, cells = data.path(name, "float"), data.batch(name, batch, length), []
+            for threads in (1, 2):
+                sessions = exact8.InferenceSession(path, threads=threads), onnxruntime_session(path, threads)
+                ours, theirs = (functools.partial(session.run, None, feeds) for session in sessions)
+                times = race({"exact8": ours, "peer": theirs}, rounds, SPIN_DOWN_SECONDS * (threads > 1))
+                cells += [f"{times.median('exact8') * 1e3:.1f}", times.speedup("exact8", "peer")]
+            print_row([name + (f", {length} tokens" if length else ""), *cells])
+
+
 def speed(data: Data, rounds: int) -> None:
     print_header(["Model", "ms, 1 thread", "vs exact", "vs default", "ms, 2 threads", "vs exact", "vs default", "dB"])
     for name, variant in data.files():
@@ -152,12 +165,12 @@ def footprint(data: Data, rounds: int) -> None:
 
 
 def main() -> None:
-    benchmarks = {function.__name__: function for function in (peers, speed, accuracy, footprint)}
+    benchmarks = {function.__name__: function for function in (peers, floats, speed, accuracy, footprint)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--images", type=Path, required=True, help="a folder of photographs")
     parser.add_argument("--sentences", type=Path, required=True, help="the SST-2 validation set")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", default="", help="only the models with this in their name")
     options = parser.parse_args()
     print(cpu_name())

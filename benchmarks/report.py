@@ -16,10 +16,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/speed.svg"
 COMMANDS = {
-    **{name: ["models.py", name, "IMAGES", "SENTENCES"] for name in ("peers", "speed", "accuracy", "footprint")},
+    **{name: ["models.py", name, "IMAGES", "SENTENCES"] for name in ("peers", "floats", "footprint")},
     **{name: [f"{name}.py", "SENTENCES"] for name in ("unseen", "dropin")},
-    **{name: ["stacks.py", name] for name in ("sweep", "cliffs")},
-    "operators": ["operators.py"],
 }
 
 
@@ -74,7 +72,7 @@ def main() -> None:
         cpu, _, tables = printed.strip().partition("\n\n")
         marker = f"<!-- {name} -->"
         before, _, after = PAGE.read_text(encoding="utf-8").split(marker)
-        replace_atomically(PAGE, f"{before}{marker}\n\n{tables}\n\n{marker}{after}")
+        replace_atomically(PAGE, f"{before}{marker}\n\nOn {cpu}:\n\n{tables}\n\n{marker}{after}")
         if name == "peers":
             replace_atomically(CHART, chart(cpu, tables))
 
