@@ -1,10 +1,12 @@
 """Convolutions that read their input in place or keep it in registers, around the sizes at which they change course."""
 
 import itertools
+import mmap
 
 import numpy as np
 import pytest
-from support import random_codes
+from numpy.lib.stride_tricks import as_strided
+from support import assert_same, fenced, random_codes
 
 from exact8 import Quantization
 
@@ -62,3 +64,21 @@ def test_the_last_panel_and_tile_with_a_summand(isa, columns):
 
 def test_slices_that_end_inside_a_segment(isa):
     check(np.random.default_rng(0), (1, 4, 5, 700), (3, 3, 700, 66), padding=1, strides=2)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_an_image_narrower_than_what_a_segment_reads_past_its_taps(isa, width):
+    for taps, padding in itertools.product([(1, 9), (2, 13)], ["SAME", ((0, 0), (0, 15))]):
+        check(np.random.default_rng(0), (2, 3, width, 1), (*taps, 1, 2), padding=padding)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_line_reads_only_the_rows_under_it(isa, stride):
+    """A band holds no others."""
+    rng, page = np.random.default_rng(0), mmap.PAGESIZE
+    x, weights = random_codes(rng, (1, 7, page // 32, 32), "u1"), random_codes(rng, (3, 3, 1, 32), "i1")
+    case = Case("conv2d", {"x": x, "weights": weights}, {"groups": 32, "strides": stride})
+    expected = case.expected()
+    out, first_rows = np.zeros_like(expected), as_strided(fenced(x[:, :3]), x.shape, x.strides)
+    case.configure().run(first_rows, out=out, rows=(0, expected.shape[2]))
+    assert_same(out[:, 0], expected[:, 0])

@@ -132,6 +132,11 @@ class Isa(ABC):
         """float32 to the bits of the nearest float16."""
         return value.to(F16).view(jit.U16)
 
+    def nearest_int32(self, value: Value) -> Value:
+        """Half to even, for magnitudes under 2^31, if it `rounds_to_integers`."""
+        whole = I32.x(value.type.lanes)
+        return jit.intrinsic(f"lrint.{whole.suffix}.{value.type.suffix}", whole, value)
+
     def saturate(self, value: Value, codes: Type) -> Value:
         """int32 to the nearest value of an 8-bit type."""
         return jit.clamp(value, *codes.limits).to(codes)

@@ -18,13 +18,17 @@ from .portable import Portable
 
 _ROWS, _DEPTH, _CHANNELS = 8, 48, 16
 _LANES, _WORDS = 256, 3 * 256
+_ROUNDER = 1.5 * 2**23
 _PRIMITIVES = (
     "fma",
     "float16 to float32",
     "float32 to float16",
+    "float32 to int32",
     "saturation to uint8",
     "saturation to int8",
     "int16 pairs",
+    "the dot of int16",
+    "the dot within lanes",
     "table lookup",
 )
 
@@ -46,19 +50,50 @@ class _Exercise(Kernel):
                 self._product(dot, a.view(dot.activations), b.view(I8), out.view(I32))
 
     def _primitives(self, reals: Pointer, words: Pointer, out: Pointer) -> None:
-        isa, wide = self.isa, 4 * self.isa.lanes
-        for at in loop(0, _LANES, isa.lanes):
-            x, y, z = ((reals + (at + part * _LANES)).load(isa.lanes) for part in range(3))
-            a, b = ((words + (at + part * _LANES)).load(isa.lanes) for part in range(2))
-            (out + at).store(isa.fma(x, y, z).view(I32))
-            (out + (at + _LANES)).store(isa.widen_half((a & 0xFBFF).to(U16)).view(I32))  # No NaN: its bits vary.
-            (out + (at + 2 * _LANES)).store(isa.narrow_half(x).to(I32))
-            (out + (at + 5 * _LANES)).store(isa.multiply_pairs(a.view(I16), b.view(I16)))
-        for at in loop(0, _LANES, wide):
-            for part, codes in ((3, U8), (4, I8)):
-                ((out + part * _LANES).view(codes) + at).store(isa.saturate((words + at).load(wide), codes))
-            indices = jit.constant(U8.x(wide), range(wide)) + at.to(U8)
-            ((out + 6 * _LANES).view(U8) + at).store(isa.look_up(reals.view(U8), indices))
+        """A back end that lacks one gives its definition."""
+        isa, lanes = self.isa, self.isa.lanes
+        rows = {name: out + index * _LANES for index, name in enumerate(_PRIMITIVES)}
+        for at in loop(0, _LANES, lanes):
+            x, y, z = ((reals + (at + part * _LANES)).load(lanes) for part in range(3))
+            a, b, c = ((words + (at + part * _LANES)).load(lanes) for part in range(3))
+            quarters = ((a >> 12) + at.to(I32) + jit.constant(I32.x(lanes), range(lanes)) - 128).to(F32) * 0.25
+            results = {
+                "fma": isa.fma(x, y, z),
+                "float16 to float32": isa.widen_half((a & 0xFBFF).to(U16)),  # No NaN: its bits vary.
+                "float32 to float16": isa.narrow_half(x).to(I32),
+                "float32 to int32": self._nearest(quarters),
+                "int16 pairs": isa.multiply_pairs(a.view(I16), b.view(I16)),
+                "the dot of int16": self._word_dot(c, words + at, words + (at + _LANES)),
+                "the dot within lanes": self._lane_dot(c, a, b),
+            }
+            for name, result in results.items():
+                (rows[name] + at).store(result.view(I32))
+        # Each width has instructions of its own, and a row of words has room for the bytes of all.
+        for index, wide in enumerate((lanes, 2 * lanes, 4 * lanes)):
+            for at in loop(0, _LANES, wide):
+                values, indices = (words + at).load(wide), jit.constant(U8.x(wide), range(wide)) + at.to(U8)
+                results = {
+                    "saturation to uint8": isa.saturate(values, U8),
+                    "saturation to int8": isa.saturate(values, I8),
+                    "table lookup": isa.look_up((words + _WORDS).view(U8), indices),
+                }
+                for name, result in results.items():
+                    (rows[name].view(U8) + (index * _LANES + at)).store(result.view(U8))
+
+    def _nearest(self, x: Value) -> Value:
+        return self.isa.nearest_int32(x) if self.isa.rounds_to_integers else (x + _ROUNDER - _ROUNDER).to(I32)
+
+    def _word_dot(self, sums: Value, a: Pointer, b: Pointer) -> Value:
+        if dot := self.isa.word_dot:
+            return dot.multiply_add(sums, *(dot.load_weights([each.view(I16)]) for each in (a, b)))
+        return sums + self.isa.multiply_pairs(*(each.load(self.isa.lanes).view(I16) for each in (a, b)))
+
+    def _lane_dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
+        if self.isa.lane_dot:
+            return self.isa.lane_dot.multiply_add(sums, unsigned, signed)
+        for shift in (0, 8, 16, 24):
+            sums = sums + (unsigned >> shift & 0xFF) * (signed << 24 - shift >> 24)
+        return sums
 
     def _product(self, dot: Dot, activations: Pointer, weights: Pointer, out: Pointer) -> None:
         for top in loop(0, _ROWS, dot.stacked_rows):
@@ -85,7 +120,9 @@ def find_fault(isa: Isa) -> str | None:
             return str(dot)
     reals = _pattern([1 + 2**-12, -1.0, 1 - 2**-24, 65519.9, 65520.0, 2**-25, 3 * 2**-25, -0.0, 1 + 2**-11], 1, _WORDS)
     words = _pattern([-(2**31), 2**31 - 1, -32769, -129, -128, 127, 128, 255, 256, 0x7BFF, 0x7FFF8001], 1, _WORDS)
-    ours, theirs = (_run(each, -1, reals.astype(np.float32), words.astype(np.int32)) for each in (isa, reference))
+    table = (np.arange(256) * 167 + 13).astype(np.uint8)  # No two entries are alike.
+    words = np.append(words.astype(np.int32), table.view(np.int32))
+    ours, theirs = (_run(each, -1, reals.astype(np.float32), words) for each in (isa, reference))
     differs = (ours != theirs).reshape(-1, _LANES).any(axis=1)
     return next((name for name, wrong in zip(_PRIMITIVES, differs, strict=True) if wrong), None)
 

@@ -51,6 +51,15 @@ class _Arguments(NamedTuple):
     output: Evaluator
 
 
+class _Source(NamedTuple):
+    """In a kernel, what one or two `lines` of results read."""
+
+    image: Pointer
+    top: Value
+    lines: Value
+    padding: Pointer
+
+
 @dataclass(frozen=True)
 class DepthwiseLinePairs(IsaKernel):
     element: Type
@@ -72,52 +81,48 @@ class DepthwiseLinePairs(IsaKernel):
             image, y = args.images + line // y_axis.out_size * args.geometry.image_bytes, line % y_axis.out_size
             lines = jit.minimum(jit.minimum(end - line, y_axis.out_size - y), 2)
             top, firsts = y * self.strides[0] - y_axis.padding, (line * width, (line + lines - 1) * width)
+            source = _Source(image, top, lines, padding)
             if finisher:
                 for channel in loop(0, args.channels, lanes):
-                    self._finish_lines(
-                        args, image, top, firsts, jit.minimum(channel, args.channels - lanes), padding, finisher
-                    )
+                    self._finish_lines(args, source, firsts, jit.minimum(channel, args.channels - lanes), finisher)
             else:
-                self._evaluate_lines(args, buffers, image, top, firsts[0], lines, padding, scratch + args.sums_at)
+                self._evaluate_lines(args, buffers, source, firsts[0], scratch + args.sums_at)
             line += lines
 
     def _finish_lines(
-        self, args: Any, image: Pointer, top: Value, firsts: Sequence[Value], channel: Value, padding: Pointer,
-        finisher: Finisher,
-    ) -> None:  # fmt: skip
+        self, args: Any, source: _Source, firsts: Sequence[Value], channel: Value, finisher: Finisher
+    ) -> None:
         finisher.move_to(channel, 1)
-        for x, sums in self._slide(args, image, top, channel, padding, finisher.start(0)):
+        for x, sums in self._slide(args, source, channel, finisher.start(0)):
             # A line that is alone overwrites its partner's results.
             finisher.finish_apart([Cell(firsts[line] + x, 0, sums[line]) for line in (1, 0)])
 
-    def _evaluate_lines(
-        self, args: Any, buffers: Pointer, image: Pointer, top: Value, first: Value, lines: Value, padding: Pointer,
-        tile: Pointer,
-    ) -> None:  # fmt: skip
+    def _evaluate_lines(self, args: Any, buffers: Pointer, source: _Source, first: Value, tile: Pointer) -> None:
         lanes, width = self.isa.lanes, args.geometry.x.out_size
         block = _BLOCK_VECTORS * lanes
         for start in loop(0, args.channels, block):
             column, end = jit.minimum(start, args.channels - lanes), jit.minimum(start + block, args.channels)
             for wanted in loop(column, end, lanes):
                 channel = jit.minimum(wanted, end - lanes)
-                for x, sums in self._slide(args, image, top, channel, padding, None):
+                for x, sums in self._slide(args, source, channel, None):
                     for line, vector in enumerate(sums):
                         (tile.view(I32) + ((line * width + x) * block + channel - column)).store(vector.view(I32))
-            evaluate(args.output, buffers, Tile(first, lines * width, column, end - column), tile, block, tile)
+            evaluate(args.output, buffers, Tile(first, source.lines * width, column, end - column), tile, block, tile)
 
     def _slide(
-        self, args: Any, image: Pointer, top: Value, channel: Value, padding: Pointer, start: Value | None
+        self, args: Any, source: _Source, channel: Value, start: Value | None
     ) -> Iterator[tuple[Value, list[Value]]]:
         """Loops along the lines, with the sums of both."""
         y_axis, x_axis, (height, width), stride = args.geometry.y, args.geometry.x, self.taps, self.strides[1]
-        weights = self._weights(args, channel)
+        (image, top, lines, padding), weights = source, self._weights(args, channel)
         start = self._start(start, weights[0])
         corner = image + (
             top * y_axis.stride_bytes - x_axis.padding * x_axis.stride_bytes + channel * self.element.size
         )
         rows, steps = [], []
         for row in range(height + self.strides[0]):
-            inside = is_inside(y_axis, top, row)
+            # In a band, the rows under a missing partner may not exist, though they are inside the image.
+            inside = is_inside(y_axis, top, row) & (row < height or lines == 2)
             rows.append(jit.stack(I64))
             rows[-1].store_pointer(padding.unless(inside, corner + row * y_axis.stride_bytes))
             steps.append(jit.select(inside, x_axis.stride_bytes, 0))

@@ -10,7 +10,7 @@ from exact8.isa import Isa
 from exact8.jit import I64, Pointer, Value, loop, when
 from exact8.numerics import ceil_div
 from exact8.runtime import CACHE_LINE, Ref, read
-from exact8.sizes import is_open, same
+from exact8.sizes import is_open, maximum, same
 
 from ..base import IsaKernel
 from ..moves.copies import copy_bytes, fill_bytes
@@ -89,7 +89,7 @@ class Segments(NamedTuple):
         is_regular = adjoin or patches.line_bytes == across * size
         if size % multiple or size < _MIN_SEGMENT_BYTES or not is_regular or (size > taken and x.stride_bytes < 1):
             return None
-        narrower = x._replace(size=x.size - ceil_div(size - taken, x.stride_bytes)) if size > taken else x
+        narrower = x._replace(size=maximum(x.size - ceil_div(size - taken, x.stride_bytes), 0)) if size > taken else x
         copy = Ref.code(CopyPatches(isa, flip=False))
         return Segments(Geometry(image_bytes, y, narrower), across, size, copy, Ref.record(patches))
 
@@ -106,7 +106,7 @@ class ListPatches(IsaKernel):
         y_axis, x_axis = segments.geometry.y, segments.geometry.x
         copies = jit.Var(0)
         for run in runs(segments.geometry, images, first, count, in_padded_lines=True):
-            is_whole = is_all_inside(x_axis, run.left) & is_all_inside(y_axis, run.top) & (x_axis.size > 0)
+            is_whole = is_all_inside(x_axis, run.left) & is_all_inside(y_axis, run.top)
             copied = rows + copies * pitch
             with when(~is_whole):
                 segments.copy.call(segments.patches, buffers, images, first + run.pixel, run.length, copied, pitch)

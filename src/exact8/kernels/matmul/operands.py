@@ -122,7 +122,5 @@ def plane_at(planes: Any, index: Value) -> Plane:
 
 
 class RightOperand(NamedTuple):
-    """The right operand."""
-
     weights: PackedWeights
     needs_row_sums: bool = False
