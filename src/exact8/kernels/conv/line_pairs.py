@@ -16,7 +16,7 @@ from exact8.isa import Isa
 from exact8.jit import F32, I8, I16, I32, I64, U8, U32, Pointer, Type, Value, Var, loop, when, while_
 from exact8.numerics import Span, ceil_div, round_up
 from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
-from exact8.sizes import quotient, same, surely_at_least
+from exact8.sizes import is_open, quotient, same, surely_at_least
 
 from ..base import IsaKernel, scratch_offsets, task_size
 from ..formula.elementwise import Evaluator, OutputStage, Tile, evaluate
@@ -32,6 +32,8 @@ _START_PIXELS = 4
 
 def suits(isa: Isa, images: View, window: Window, pixels: Span) -> bool:
     """For one result from each channel."""
+    if is_open(*window.taps):  # They are part of the kernel.
+        return False
     is_small = all(2 <= x.taps <= _MAX_TAPS and x.stride <= _MAX_STRIDE and x.dilation == 1 for x in window)
     width = window.x.out_size(images.shape[2])
     in_whole_lines = all(same(end, 0) or quotient(end, width) is not None for end in pixels)
