@@ -241,10 +241,8 @@ def to_codes(isa: Isa, type: Type, x: Value, floor: Value, offset: Value) -> Val
 
 
 @operation
-def nearest_int32(_isa: Isa, _: Type, x: Value) -> Value:
-    """Half to even, for magnitudes under 2^31, where the instruction set `rounds_to_integers`."""
-    whole = I32.x(x.type.lanes)
-    return jit.intrinsic(f"lrint.{whole.suffix}.{x.type.suffix}", whole, x)
+def nearest_int32(isa: Isa, _: Type, x: Value) -> Value:
+    return isa.nearest_int32(x)
 
 
 @operation
