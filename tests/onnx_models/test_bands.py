@@ -8,6 +8,12 @@ from text_models import S8, U8, Model, codes, convolve, dequantize, floats, quan
 from exact8 import InferenceSession
 from exact8.kernels import bands as bands_kernel
 from exact8.plan.fusion import bands as bands_rule
+from exact8.runtime import workspaces
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @pytest.fixture
@@ -81,3 +87,39 @@ def test_a_map_with_another_reader_is_stored(thin_bands):
     model = Model(nodes, x=floats(rng, 1, 8, 20, 9), w=floats(rng, 8, 8, 1, 1), v=floats(rng, 8, 8, 3, 3))
     assert not any("+" in step for step in model.steps())
     np.testing.assert_allclose(model.ours()[0], model.theirs()[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_line_without_a_partner_reads_inside_the_workspace(isa, rng, thin_bands, monkeypatch):
+    """A depthwise convolution takes lines in pairs. The fourth line's window would start in the last of the eight."""
+    monkeypatch.setattr(workspaces, "_spares", [])
+    monkeypatch.setattr(workspaces, "_room_to_grow", lambda size: size)
+    monkeypatch.setattr(workspaces, "huge_empty", lambda size: fenced(np.zeros(size, U8)))
+    monkeypatch.setattr(bands_kernel, "_MIN_BAND_ROWS", 1000)
+    nodes = "c = Conv(x, w)  y = Conv<group=16, strides=[2, 2]>(c, taps)"
+    tensors = {"x": floats(rng, 1, 4, 8, 40), "w": floats(rng, 16, 4, 1, 1), "taps": floats(rng, 16, 1, 3, 3)}
+    fused, apart = Model(nodes, **tensors), Model(nodes, "x", "y c", **tensors)
+    assert "conv + conv float" in fused.steps()
+    assert_same(InferenceSession(fused.data, threads=1).run(None, fused.feeds)[0], apart.ours()[0])
+
+
+@pytest.mark.parametrize(
+    ("window", "count", "longest"),
+    [
+        ("kernel_shape=[3, 1], pads=[1, 0, 1, 0]", 40, 16),
+        ("kernel_shape=[9, 1], pads=[4, 0, 4, 0]", 12, 4),
+        ("kernel_shape=[1, 2], pads=[0, 0, 0, 1]", 40, 16),
+        ("kernel_shape=[2, 1], dilations=[40, 1]", 2, 1),
+    ],
+)
+def test_a_chain_ends_before_its_bands_grow_tall(rng, thin_bands, monkeypatch, window, count, longest):
+    monkeypatch.setattr(bands_rule, "_MAX_BAND_BYTES", 2**40)  # The open channels count as many.
+    nodes = " ".join(f"t{index + 1} = MaxPool<{window}>(t{index})" for index in range(count))
+    model = Model(nodes, "t0", f"t{count}", t0=floats(rng, 1, 16, 90, 3))
+    assert max(step.count("max pool") for step in model.steps()) == longest
+    assert_same(model.ours()[0], model.theirs()[0])
+
+
+def test_lines_too_long_for_the_cache_are_not_banded(rng, thin_bands, monkeypatch):
+    monkeypatch.setattr(bands_rule, "_MAX_BAND_BYTES", 100)
+    tensors = {"x": floats(rng, 1, 8, 20, 9), "w": floats(rng, 8, 8, 1, 1)}
+    assert not any("+" in step for step in Model("c = Conv(x, w)  y = Conv(c, w)", **tensors).steps())

@@ -10,7 +10,10 @@ from text_models import S8, U8, Model, codes, floats, quantize, scales
 
 from exact8 import InferenceSession, quantize_model
 from exact8.isa import current_isa
+from exact8.jit import F32, I32, Type
 from exact8.kernels.formula import tables
+from exact8.kernels.formula.bounded import with_bounded_rounding
+from exact8.kernels.formula.terms import ROUNDER_BITS, Term
 from exact8.kernels.moves.transpose import transpose_step
 from exact8.kernels.view import View
 from exact8.plan.fusion import neighbours
@@ -265,6 +268,16 @@ def test_rounding_sums_that_may_or_may_not_pass_int32(isa, scale, zero_point):
     nodes = "d = DequantizeLinear(x, s)  y = QuantizeLinear(d, unit, z)"
     model = Model(nodes, x=x, s=scale, unit=2.0**-8, z=zero_point)
     model.check(quantize(x * np.float64(np.float32(scale)), 2.0**-8, np.asarray(zero_point)), peer=False)
+
+
+def test_rounding_a_subnormal_that_never_shrinks():
+    """Each product with 0.51 rounds back up to the least float32."""
+    formula = Term.load(View.of(np.ones(1, U8))).to(F32) * 2.0**-149
+    for factor in [0.51] * 20 + [2.0**99, 2.0**85]:
+        formula *= factor
+    floor, offset = Term.constant(-255, F32), Term.constant(-ROUNDER_BITS, I32)
+    formula = formula.apply("to_codes", floor, offset, type=Type.of(np.dtype(U8)))
+    assert with_bounded_rounding(formula) is formula
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 2, 5, 7), (3, 3, 41, 53), (1, 4, 70, 33)])

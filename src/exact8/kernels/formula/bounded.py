@@ -45,7 +45,8 @@ def _magnitude(formula: Term) -> float:
     for term in in_order(formula):
         bound = _bound(term, [bounds[source] for source in term.inputs])
         if term.type.is_float:
-            bounds[term] = bound if term.type == F32 and bound < 2.0**100 else math.inf
+            # Rounding can double a subnormal.
+            bounds[term] = max(bound, 2.0**-126) if term.type == F32 and bound < 2.0**100 else math.inf
         else:
             bounds[term] = min(bound, float(max(map(abs, term.type.limits))))
     return bounds[formula]
