@@ -102,12 +102,8 @@ def _pad_lines(isa: Isa, lines: Array, zero_point: Array, input_dtype: DType) ->
     """To whole steps along K, where that lets a window's lines be read in place, as in a first layer."""
     multiplier, middle = multiplier_for_any_weights(isa, lines.dtype), 128 * (lines.dtype == np.uint8)
     gap = -lines.shape[2] % multiplier.dot.depth
-    if (
-        not gap
-        or not multiplier.reads_segments
-        or multiplier.activation_shift(input_dtype)
-        or np.any(zero_point != middle)
-    ):
+    in_place = multiplier.reads_segments and not multiplier.activation_shift(input_dtype)
+    if not gap or not in_place or np.any(zero_point != middle):
         return lines
     return np.pad(lines, ((0, 0), (0, 0), (0, gap)), constant_values=middle)
 

@@ -118,9 +118,8 @@ class DepthwiseLinePairs(IsaKernel):
         y_axis, x_axis, (height, width), stride = args.geometry.y, args.geometry.x, self.taps, self.strides[1]
         (image, top, lines, padding), weights = source, self._weights(args, channel)
         start = self._start(start, weights[0])
-        corner = image + (
-            top * y_axis.stride_bytes - x_axis.padding * x_axis.stride_bytes + channel * self.element.size
-        )
+        corner = image + (top * y_axis.stride_bytes - x_axis.padding * x_axis.stride_bytes)
+        corner += channel * self.element.size
         rows, steps = [], []
         for row in range(height + self.strides[0]):
             # In a band, the rows under a missing partner may not exist, though they are inside the image.
@@ -197,19 +196,14 @@ class DepthwiseLinePairs(IsaKernel):
         if len(rows) == 1:
             stack = rows[0].to(I32)
         elif self.stacked == 2:
-            stack = (
-                jit.shuffle(rows[0], rows[1], [lane + row * lanes for lane in range(lanes) for row in range(2)])
-                .to(I16)
-                .view(I32)
-            )
+            pairs = jit.shuffle(rows[0], rows[1], [lane + row * lanes for lane in range(lanes) for row in range(2)])
+            stack = pairs.to(I16).view(I32)
         else:
             # Squares of 4 x 4 bytes are gathered by one shuffle of words, and transposed by one within each 16 bytes.
             words = jit.concatenate((rows * 2)[:4]).view(I32)
             squares = jit.shuffle(words, words, [row * lanes // 4 + at for at in range(lanes // 4) for row in range(4)])
-            codes = squares.opaque().view(U8)
-            stack = jit.shuffle(codes, codes, [at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(4 * lanes)]).view(
-                I32
-            )
+            codes, order = squares.opaque().view(U8), [at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(4 * lanes)]
+            stack = jit.shuffle(codes, codes, order).view(I32)
         return (stack.view(U8) ^ 0x80).view(I32) if self._flips else stack
 
     def _multiply_add(self, sums: Value, stack: Value, weights: Value) -> Value:

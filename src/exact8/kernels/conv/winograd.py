@@ -235,16 +235,14 @@ class Winograd(IsaKernel):
             for tile in loop(0, tiles):
                 self._transform_patch(args, first + tile, scratch, patches + tile * self.slice_depth, patch_stride)
 
+        filters, sums = (scratch + args.scratch.filters).view(I16), (scratch + args.scratch.sums).view(I32)
         tap_pitch, share = args.depth * width, 9 * self.slice_depth * width // _POINTS
         first_column = task % args.column_tasks * args.task_columns
         for column in loop(first_column, jit.minimum(args.outputs, first_column + args.task_columns), width):
             is_whole = (column + width <= args.outputs) | (self.last_vectors == self.dot.vectors)
             channels = jit.select(is_whole, width, self.last_vectors * self.dot.lanes)
             for k in loop(0, args.depth, self.slice_depth):
-                depth, filters = (
-                    jit.minimum(self.slice_depth, args.depth - k),
-                    (scratch + args.scratch.filters).view(I16),
-                )
+                depth = jit.minimum(self.slice_depth, args.depth - k)
                 taps = args.weights + (9 * column * args.depth + k * width)
                 next_taps = taps + (depth * width + jit.select(k + depth < args.depth, 0, 8 * tap_pitch))
                 self._transform_filters(
@@ -265,7 +263,6 @@ class Winograd(IsaKernel):
             done = Var(0)
             for _ in while_(lambda: done < tiles):
                 count = jit.minimum(tiles - done, args.tiles_across - (first + done) % args.tiles_across)
-                sums = (scratch + args.scratch.sums).view(I32)
                 self._transform_results(
                     products + done * width, product_stride, count, channels, sums, scratch + args.scratch.halfway
                 )

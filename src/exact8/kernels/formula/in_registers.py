@@ -97,10 +97,9 @@ class Finisher:
         *operands, self._result = (read(Stream, streams, buffers, index) for index in range(len(loads) + 1))
         self._operands = dict(zip(loads, operands, strict=True))
         self._scalars: dict[tuple[int, int], Value] = {}
-        for at in (
-            at for at, varies in enumerate(stage.varies) if not any(varies) and stage.instructions[at][0] != "table"
-        ):
-            self._value(at, _NO_CELL, self._scalars)
+        for at, (varies, (operation, _, _)) in enumerate(zip(stage.varies, stage.instructions, strict=True)):
+            if not any(varies) and operation != "table":
+                self._value(at, _NO_CELL, self._scalars)
 
     def move_to(self, column: Value, vectors: int, columns: Value | None = None) -> None:
         """If `columns` is given, only so many exist, and they end in the last vector."""

@@ -38,4 +38,4 @@ def divide_to_codes(
     with when(is_ordinary):
         quantize(by_reciprocal, widths)
     with when(~is_ordinary):
-        quantize(lambda x: x / scale, (1,))
+        quantize(lambda x: x / scale, widths[1:])

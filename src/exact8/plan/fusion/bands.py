@@ -6,7 +6,7 @@ import math
 
 from exact8.kernels.conv.winograd import WinogradWeights
 from exact8.kernels.matmul.operands import RightOperand
-from exact8.sizes import same, typical
+from exact8.sizes import is_open, same, typical
 
 from ..operations import Banded, Convolution, PlanOperation, Windowed
 from .dataflow import Dataflow
@@ -32,7 +32,8 @@ def in_bands(reader: PlanOperation, flow: Dataflow) -> PlanOperation | None:
 def _has_thin_bands(members: tuple[Windowed, ...]) -> bool:
     lines, size = 2, 0
     for member in members[:0:-1]:
-        lines = (lines - 1) * member.window.y.stride + typical(member.window.y.span)
+        if is_open(lines := (lines - 1) * member.window.y.stride + member.window.y.span):
+            return False
         size += lines * typical(member.images.strides[1])
     return len(members) <= _MAX_MEMBERS and lines <= _MAX_BAND_LINES and size <= _MAX_BAND_BYTES
 
