@@ -41,6 +41,9 @@ if TYPE_CHECKING:
         get_device,
     )
     from .frontend.parsed import ModelMetadata
+    from .generation.context import Context
+    from .generation.model import LanguageModel
+    from .generation.streams import Generation
     from .graph.ports import NodeArg
     from .graph.running.explain import StepReport
     from .graph.seeds import set_seed
@@ -56,14 +59,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Add",
+    "Context",
     "Conv2D",
     "Dequantize",
     "ExecutionMode",
     "ExecutionOrder",
+    "Generation",
     "GraphOptimizationLevel",
     "HybridFullyConnected",
     "IOBinding",
     "InferenceSession",
+    "LanguageModel",
     "Layer",
     "LayerResult",
     "MatMul",
@@ -103,6 +109,9 @@ __all__ = [
 
 _IMPORTED_ON_USE = {
     "InferenceSession": ".session",
+    "LanguageModel": ".generation.model",
+    "Context": ".generation.context",
+    "Generation": ".generation.streams",
     "NodeArg": ".graph.ports",
     "StepReport": ".graph.running.explain",
     "ModelMetadata": ".frontend.parsed",

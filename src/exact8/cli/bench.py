@@ -12,12 +12,12 @@ import numpy as np
 import typer
 
 from exact8.frontend.source import open_source
+from exact8.hub import model_path
 from exact8.isa import current_isa
 from exact8.numerics import Array
 from exact8.runtime import resolve_threads
 
 from .info import cpu_name
-from .models import model_path
 from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, SizeOptions
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .peer import PeerError, differences, onnxruntime_call

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from exact8.hub import model_path
 from exact8.quantizer.analysis import compare_models
 
 from .destinations import PAGE_SUFFIXES, check_destination
-from .models import model_path
 from .options import FLOAT_MODEL_HELP, DataOptions, Inputs, Json, Page, SampleLimit, Threads
 from .output import print_fields, print_json
 from .progress import shown_progress

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from .models import model_path
+from exact8.hub import model_path
+
 from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, SizeOptions
 from .output import print_fields, print_json, print_wide_table, shapes_line, shapes_of
 from .samples import given_or_generated

@@ -15,11 +15,11 @@ from exact8 import __version__
 from exact8.frontend.source import open_source
 from exact8.graph.model import Port
 from exact8.graph.ports import described, type_name
+from exact8.hub import model_path
 from exact8.isa import available_isas, current_choice
 from exact8.jit import cache
 from exact8.runtime import resolve_threads
 
-from .models import model_path
 from .options import MODEL_HELP, Json, LoadOptions
 from .output import print_fields, print_json, print_table
 

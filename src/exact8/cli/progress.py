@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from exact8.quantizer.result import Progress
+from exact8.progress import Progress
 
 from .output import printable
 

@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from exact8.graph.model import quoted
+from exact8.hub import model_path
 from exact8.quantizer.analysis import compare_models
 from exact8.runtime import resolve_threads
 
 from .destinations import PAGE_SUFFIXES, check_destination
-from .models import model_path
 from .options import FLOAT_MODEL_HELP, DataOptions, Json, Page, SampleLimit
 from .output import print_fields, print_json
 from .progress import shown_progress

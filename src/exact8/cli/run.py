@@ -11,12 +11,12 @@ import numpy as np
 import typer
 
 from exact8.graph.model import quoted
+from exact8.hub import model_path
 from exact8.numerics import Array
 from exact8.quantizer.files import replacing
 
 from .batches import run_all
 from .destinations import check_destination
-from .models import model_path
 from .options import DataOptions, Inputs, Json, LoadOptions, Model
 from .output import print_fields, print_json, print_table
 

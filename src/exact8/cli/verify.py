@@ -15,13 +15,13 @@ from exact8 import __version__
 from exact8.frontend.source import open_source
 from exact8.graph.same_bits import nodes_that_may_vary
 from exact8.graph.seeds import rehearsal
+from exact8.hub import model_path
 from exact8.isa import available_isas, choose_isa
 from exact8.numerics import Array
 from exact8.quantizer.data import Preparation
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession, read_source
 
-from .models import model_path
 from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, SizeOptions
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated

@@ -64,6 +64,8 @@ class Operator:
     """It gains by knowing that an input is dequantized."""
     only_picks: bool
     """Its results hold only elements of its inputs, and zeros."""
+    is_stand_in: bool
+    """Its result has no elements to pass on, so each segment that reads it makes it again."""
     host: bool
     reads_shape_only: bool
     when: Callable[[Node], bool] | None
@@ -182,7 +184,7 @@ OPERATORS: dict[str, list[Operator]] = defaultdict(list)
 def operator(
     *names: str, elementwise: bool = False, host: bool = False, reads_shape_only: bool = False,
     makes_codes: bool = False, keeps_codes: Quantizations = Quantizations.NONE,
-    takes_codes: Quantizations = Quantizations.NONE, only_picks: bool = False,
+    takes_codes: Quantizations = Quantizations.NONE, only_picks: bool = False, is_stand_in: bool = False,
     when: Callable[[Node], bool] | None = None, unsupported: Sequence[str] = (), checks: Sequence[Check] = (),
 ) -> Callable[[Definition], Definition]:  # fmt: skip
     """Register a function. With `when`, it serves only those nodes, ahead of the general one."""
@@ -192,8 +194,8 @@ def operator(
         inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         entry = Operator(
-            function, inputs, attributes, elementwise, makes_codes, keeps_codes, takes_codes, only_picks, host,
-            reads_shape_only, when, unsupported, checks,
+            function, inputs, attributes, elementwise, makes_codes, keeps_codes, takes_codes, only_picks, is_stand_in,
+            host, reads_shape_only, when, unsupported, checks,
         )  # fmt: skip
         for name in names:
             OPERATORS[name].insert(0 if when else len(OPERATORS[name]), entry)

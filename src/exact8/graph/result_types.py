@@ -14,11 +14,11 @@ from .operators.dtypes import DTYPES
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 _RESULTS: dict[tuple[int | str, ...], str] = {
-    ("bool",): "Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual OptionalHasElement",
+    ("bool",): "Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual OptionalHasElement exact8.PaddingMask",
     ("int32",): "ConvInteger MatMulInteger Multinomial com.microsoft.MatMulInteger16",
     ("int64",): "ArgMax ArgMin NonMaxSuppression NonZero Shape Size exact8.SplitCount",
     ("float32",): """BlackmanWindow ConstantOfShape HammingWindow HannWindow MelWeightMatrix RandomNormal RandomUniform
-        TfIdfVectorizer""",
+        TfIdfVectorizer exact8.CachedPast""",
     ("float32", "int32"): "com.microsoft.QEmbedLayerNormalization",
     ("uint8", "float32", "uint8"): "DynamicQuantizeLinear",
     (0, "bool"): "Dropout",
@@ -30,9 +30,9 @@ _RESULTS: dict[tuple[int | str, ...], str] = {
     (0, 0, 2, 0): "Attention",
     (0, 3): "BatchNormalization",
     (1,): """CastLike DequantizeLinear RMSNormalization Where com.microsoft.DequantizeLinear
-        com.microsoft.QLinearConcat com.microsoft.QLinearWhere""",
+        com.microsoft.QLinearConcat com.microsoft.QLinearWhere exact8.DequantizeHalfBytes""",
     (2,): """OneHot QuantizeLinear com.microsoft.MatMulIntegerToFloat com.microsoft.QAttention
-        com.microsoft.QuantizeLinear""",
+        com.microsoft.QuantizeLinear com.microsoft.GatherBlockQuantized""",
     (2, "int32", 2): "com.microsoft.EmbedLayerNormalization",
     (7,): "QLinearConv QLinearMatMul com.microsoft.QLinearConv",
     (8,): "com.microsoft.QGemm",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from exact8 import jit
 
 from .avx2 import Avx2
-from .base import Dot, Isa
+from .base import BlockDot, Dot, Isa
 from .detection import usable_features
 from .neon import Neon, NeonDot, NeonI8mm
 from .portable import Portable
@@ -18,7 +18,8 @@ from .selftest import find_fault
 from .vnni import Avx512Vnni, AvxVnni
 
 __all__ = [
-    "REGISTRY", "Choice", "Dot", "Isa", "Portable", "available_isas", "choose_isa", "current_choice", "current_isa",
+    "REGISTRY", "BlockDot", "Choice", "Dot", "Isa", "Portable", "available_isas", "choose_isa", "current_choice",
+    "current_isa",
 ]  # fmt: skip
 
 REGISTRY: dict[str, Isa] = {

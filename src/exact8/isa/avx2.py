@@ -17,7 +17,7 @@ from typing import ClassVar
 from exact8 import jit
 from exact8.jit import I8, I16, I32, U8, Pointer, Target, Type, Value
 
-from .base import Dot, Isa
+from .base import BlockDot, Dot, Isa
 
 X86_64_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt")
 
@@ -143,6 +143,38 @@ class WordPairs(Dot):
 
 
 @dataclass(frozen=True)
+class NibbleSums(BlockDot):
+    """A channel's two int16 lanes hold a whole span of 4-bit products, since 16 * 15 * 127 is 30,480."""
+
+    def weights(self, codes: Value) -> Value:
+        return codes.view(U8)
+
+    def begin(self, sums: Value) -> Value:
+        return jit.constant(I16.x(16), 0)
+
+    def multiply_add(self, running: Value, activations: Value, weights: Value) -> Value:
+        return running + _multiply_byte_pairs(weights, activations.view(I8))
+
+    def end(self, sums: Value, running: Value) -> Value:
+        return sums + _widen(running)
+
+
+@dataclass(frozen=True)
+class SignedMagnitudes(BlockDot):
+    """Moves each centred code's sign to its activation. Two such products are within 2 * 128 * 127."""
+
+    weight_offset: int = 128
+
+    def weights(self, codes: Value) -> tuple[Value, Value]:
+        centred = codes.view(I8) ^ -128
+        return abs(centred), centred
+
+    def multiply_add(self, running: Value, activations: Value, weights: tuple[Value, Value]) -> Value:
+        signed = jit.intrinsic("x86.avx2.psign.b", I8.x(32), activations.view(I8), weights[1])
+        return running + _widen(_multiply_byte_pairs(weights[0], signed))
+
+
+@dataclass(frozen=True)
 class Avx2(Isa):
     name = "avx2"
     lanes = 8
@@ -159,6 +191,9 @@ class Avx2(Isa):
     @property
     def target(self) -> Target:
         return Target("x86_64", "x86-64-v3", X86_64_V3)
+
+    def block_dot(self, bits: int) -> BlockDot:
+        return NibbleSums(self, rows=4) if bits == 4 else SignedMagnitudes(self, rows=4)
 
     def saturate(self, value: Value, codes: Type) -> Value:
         return saturate_by_packing(value, codes, 8) if value.type.lanes in (16, 32) else super().saturate(value, codes)

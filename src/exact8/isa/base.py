@@ -1,7 +1,7 @@
 """The boundary between the loop nests and an instruction set.
 
-Loop nests are written against `Isa` and `Dot` alone. Every primitive has a definition here in plain IR.
-A back end overrides those that it has a better instruction for, and must give the same bits.
+Loop nests are written against `Isa`, `Dot` and `BlockDot` alone. Every primitive has a definition here in
+plain IR. A back end overrides those that it has a better instruction for, and must give the same bits.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from exact8 import jit
-from exact8.jit import F16, F32, I8, I16, I32, U8, Operand, Pointer, Target, Type, Value
+from exact8.jit import F16, F32, I8, I16, I32, U8, U16, Operand, Pointer, Target, Type, Value
 
 
 class Dot(ABC):
@@ -85,6 +85,52 @@ class Dot(ABC):
 
 
 @dataclass(frozen=True)
+class BlockDot:
+    """Multiplies the unsigned codes of block-quantized weights by activations from -127 to 127.
+
+    Operands are int32 lanes of four bytes: a channel's own codes, and the same activations in every lane. This one
+    widens them to int16.
+    """
+
+    isa: Isa
+    rows: int = 2
+    vectors: int = 2
+    """Of the register tile. It is even, as two vectors of 4-bit codes share their bytes."""
+    weight_offset: int = 0
+    """What `weights` takes off each code."""
+
+    SPAN: ClassVar[int] = 32
+    """The most products of one channel between `begin` and `end`."""
+
+    def weights(self, codes: Value) -> Any:
+        pairs = codes.view(U16)
+        return (pairs & 0xFF).view(I16), (pairs >> 8).view(I16)
+
+    def begin(self, sums: Value) -> Value:
+        return sums
+
+    def multiply_add(self, running: Value, activations: Value, weights: Any) -> Value:
+        pairs, (even, odd) = activations.view(I16), weights
+        return running + self.isa.multiply_pairs((pairs << 8) >> 8, even) + self.isa.multiply_pairs(pairs >> 8, odd)
+
+    def end(self, sums: Value, running: Value) -> Value:
+        """`sums` is what `begin` was given."""
+        return running
+
+
+@dataclass(frozen=True)
+class LaneBlockDot(BlockDot):
+    """For an instruction set that has a `lane_dot`."""
+
+    def weights(self, codes: Value) -> Value:
+        return codes
+
+    def multiply_add(self, running: Value, activations: Value, weights: Value) -> Value:
+        assert self.isa.lane_dot
+        return self.isa.lane_dot.multiply_add(running, weights, activations)
+
+
+@dataclass(frozen=True)
 class Isa(ABC):
     name: ClassVar[str]
     lanes: ClassVar[int]
@@ -114,6 +160,10 @@ class Isa(ABC):
     @property
     def float_dot(self) -> Dot:
         return FloatDot(self, *self.float_tile)
+
+    def block_dot(self, bits: int) -> BlockDot:
+        """For codes of 4 or 8 bits."""
+        return BlockDot(self)
 
     @property
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import ClassVar
 from exact8 import jit
 from exact8.jit import I8, I16, I32, I64, U8, Pointer, Target, Type, Value
 
-from .base import Dot, Isa
+from .base import BlockDot, Dot, Isa
 
 
 def _neon(name: str, result: Type, *arguments: Value) -> Value:
@@ -108,6 +108,20 @@ class Usmmla(Dot):
 
 
 @dataclass(frozen=True)
+class BlockSdot(BlockDot):
+    """`sdot` takes signed bytes, which 4-bit codes are as they stand."""
+
+    rows: int = 4
+    vectors: int = 4
+
+    def weights(self, codes: Value) -> Value:
+        return codes.view(I8) ^ -self.weight_offset
+
+    def multiply_add(self, running: Value, activations: Value, weights: Value) -> Value:
+        return _neon("sdot.v4i32.v16i8", running.type, running, weights, activations.view(I8))
+
+
+@dataclass(frozen=True)
 class Neon(Isa):
     name = "neon"
     lanes = 4
@@ -133,17 +147,20 @@ class Neon(Isa):
 @dataclass(frozen=True)
 class NeonDot(Neon):
     name = "neon-dot"
-    dots = (Sdot(),)
+    dots: ClassVar[tuple[Dot, ...]] = (Sdot(),)
 
     @property
     def target(self) -> Target:
         return Target("aarch64", features=("neon", "dotprod"))
 
+    def block_dot(self, bits: int) -> BlockDot:
+        return BlockSdot(self, weight_offset=128 * (bits == 8))
+
 
 @dataclass(frozen=True)
-class NeonI8mm(Neon):
+class NeonI8mm(NeonDot):
     name = "neon-i8mm"
-    dots = (Usmmla(),)
+    dots: ClassVar[tuple[Dot, ...]] = (Usmmla(),)
 
     @property
     def target(self) -> Target:

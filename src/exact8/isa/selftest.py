@@ -29,6 +29,8 @@ _PRIMITIVES = (
     "int16 pairs",
     "the dot of int16",
     "the dot within lanes",
+    "the dot of 4-bit blocks",
+    "the dot of 8-bit blocks",
     "table lookup",
 )
 
@@ -65,6 +67,8 @@ class _Exercise(Kernel):
                 "int16 pairs": isa.multiply_pairs(a.view(I16), b.view(I16)),
                 "the dot of int16": self._word_dot(c, words + at, words + (at + _LANES)),
                 "the dot within lanes": self._lane_dot(c, a, b),
+                "the dot of 4-bit blocks": self._block_dot(4, c, a & 0x0F0F0F0F, b),
+                "the dot of 8-bit blocks": self._block_dot(8, c, a, b),
             }
             for name, result in results.items():
                 (rows[name] + at).store(result.view(I32))
@@ -93,6 +97,13 @@ class _Exercise(Kernel):
             return self.isa.lane_dot.multiply_add(sums, unsigned, signed)
         for shift in (0, 8, 16, 24):
             sums = sums + (unsigned >> shift & 0xFF) * (signed << 24 - shift >> 24)
+        return sums
+
+    def _block_dot(self, bits: int, sums: Value, codes: Value, signed: Value) -> Value:
+        dot, activations = self.isa.block_dot(bits), jit.maximum(signed.view(I8), -127).view(I32)
+        sums = dot.end(sums, dot.multiply_add(dot.begin(sums), activations, dot.weights(codes)))
+        for shift in (0, 8, 16, 24):
+            sums = sums + (activations << shift >> 24) * dot.weight_offset
         return sums
 
     def _product(self, dot: Dot, activations: Pointer, weights: Pointer, out: Pointer) -> None:

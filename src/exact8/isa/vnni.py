@@ -9,7 +9,7 @@ from exact8 import jit
 from exact8.jit import I16, I32, U8, U16, Pointer, Target, Type, Value
 
 from .avx2 import X86_64_V3, Avx2, saturate_by_packing
-from .base import Dot, Isa
+from .base import BlockDot, Dot, Isa, LaneBlockDot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +65,9 @@ class AvxVnni(Avx2):
     def target(self) -> Target:
         return Target("x86_64", "x86-64-v3", (*X86_64_V3, "avxvnni"))
 
+    def block_dot(self, bits: int) -> BlockDot:
+        return LaneBlockDot(self, rows=5)
+
 
 @dataclass(frozen=True)
 class Avx512Vnni(Isa):
@@ -81,6 +84,9 @@ class Avx512Vnni(Isa):
     def target(self) -> Target:
         avx512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni")
         return Target("x86_64", "x86-64-v4", (*X86_64_V3, *avx512))
+
+    def block_dot(self, bits: int) -> BlockDot:
+        return LaneBlockDot(self, rows=6, vectors=4)
 
     def saturate(self, value: Value, codes: Type) -> Value:
         return saturate_by_packing(value, codes, 16) if value.type.lanes in (32, 64) else super().saturate(value, codes)

@@ -54,3 +54,12 @@ def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.type.lanes > 1:
         vector = combine(*vector.split(vector.type.lanes // 2))
     return vector
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane `i` combines all lanes of vector `i`, in no promised order. There are as many vectors as lanes."""
+    count = 2 * vectors[0].type.lanes
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(shuffle(a, b, range(0, count, 2)), shuffle(a, b, range(1, count, 2))) for a, b in pairs]
+    return vectors[0]

@@ -18,11 +18,12 @@ from exact8.graph.result_types import TYPE_ATTRIBUTES
 from exact8.numerics import Array
 
 from . import wire
+from .half_bytes import HalfBytes, reading_half_bytes
 from .names import UniqueNames
 from .opsets import BASE_OPSET, check_opset, domain_name, read_opsets
 from .rewriting import Rewriter, needs_rewriting
-from .schema import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, text
-from .tensors import TensorReader, frozen
+from .schema import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, text
+from .tensors import FOUR_BIT_TYPES, TensorReader, frozen
 from .types import USE_8_BITS, element_type, read_port
 
 MAX_NESTING = 32
@@ -35,7 +36,7 @@ FIRST_IR_WITH_DEFAULTS = 4
 NO_VERSION = 2**63 - 1
 """What ONNX Runtime reports for a model that states no version of its own."""
 
-_FOUR_BIT_OPS = {f"com.microsoft.{op}" for op in ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized")}
+_FOUR_BIT_FLOAT_OPS = ("com.microsoft.MatMulBnb4", "com.microsoft.MatMulFpQ4")
 _CONSTANT_TYPES = {
     "value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64,
 }  # fmt: skip
@@ -119,6 +120,7 @@ class _Reader:
             raise ModelError("two functions have the same name")
         self.value_names, self.node_names = UniqueNames(), UniqueNames()
         self._values: dict[int, tuple[object, Any]] = {}
+        self._half_bytes: dict[str, HalfBytes] = {}
         self._depth = self._open_calls = self._inlined = 0
         self._value_infos: list[tuple[Iterable[ValueInfoProto], _Scope]] = []
         self.has_nodes_to_rewrite = False
@@ -135,12 +137,19 @@ class _Reader:
         for name in _check_distinct([*constants, *(port.name for port in inputs), *_outputs(proto.node)]):
             scope.names[name] = self.value_names.claim(name)
 
+        for tensor in proto.initializer:
+            if tensor.data_type in FOUR_BIT_TYPES:
+                described = HalfBytes(tuple(tensor.dims), tensor.data_type == TensorProto.INT4)
+                self._half_bytes[scope.names[text(tensor.name)]] = described
+
         def renamed(ports: list[Port]) -> list[Port]:
             return [replace(port, name=scope.lookup(port.name, "an output of the graph")) for port in ports]
 
         outputs = [read_port(value, "output") for value in proto.output]
         constants = {scope.names[name]: array for name, array in constants.items()}
         graph = Graph([], constants, renamed(inputs), renamed(outputs))
+        if packed := [port.name for port in graph.outputs if port.name in self._half_bytes]:
+            raise ModelError(f"output {quoted(packed[0])} has 4 bits, and such a tensor can only be dequantized")
         self._add_nodes(proto.node, scope, graph)
         graph.nodes = sorted_nodes(graph.nodes)
         self._value_infos.append((proto.value_info, scope))
@@ -166,7 +175,7 @@ class _Reader:
         if "" in _check_distinct([name for name, _ in dense] + [name for name, _ in sparse]):
             raise ModelError("an initializer has no name")
         arrays = {
-            name: self._once(self._tensors.dense, tensor, f"tensor {quoted(name)}", cuts[index] if cuts else None)
+            name: self._once(self._tensors.initializer, tensor, f"tensor {quoted(name)}", cuts[index] if cuts else None)
             for index, (name, tensor) in enumerate(dense)
         }
         return arrays | {
@@ -195,8 +204,10 @@ class _Reader:
 
         if node.op.startswith("tf."):
             raise ModelError(f"{node} is not supported: TensorFlow's operators are read only from a GraphDef")
-        if node.op in _FOUR_BIT_OPS:
-            raise ModelError(f"{node} is for 4-bit and other packed weights, which are not supported: {USE_8_BITS}")
+        if node.op.startswith("exact8."):
+            raise ModelError(f"{node} is not supported: the operators of that domain are the engine's own")
+        if node.op in _FOUR_BIT_FLOAT_OPS:
+            raise ModelError(f"{node} is for 4-bit floats, which are not supported: {USE_8_BITS}")
         if domain == "com.microsoft.nchwc":
             raise ModelError(
                 f"{node} has weights laid out for the CPU that optimised it, which the file does not name: use the"
@@ -220,6 +231,9 @@ class _Reader:
         if node.op == "Constant":
             value = self._constant(node)
             graph.constants[node.outputs[0]] = value
+            return
+        if self._half_bytes and any(name in self._half_bytes for name in node.inputs):
+            graph.nodes += reading_half_bytes(node, self._half_bytes, self.value_names)
             return
         if needs_rewriting(node):
             self.has_nodes_to_rewrite = True

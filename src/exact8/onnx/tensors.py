@@ -8,13 +8,15 @@ import numpy as np
 
 from exact8.frontend.source import Source
 from exact8.graph.model import ModelError, quoted
-from exact8.numerics import HALVES, Array, DType, with_plain_booleans
+from exact8.numerics import HALVES, Array, DType, ceil_div, with_plain_booleans
 
 from .schema import SparseTensorProto, TensorProto, text
 from .types import check_shape, element_type
 
 MAX_SPARSE_BYTES = 2**31
 """For all of a model's sparse tensors together, once they are dense."""
+
+FOUR_BIT_TYPES = (TensorProto.UINT4, TensorProto.INT4)
 
 _TYPED_FIELDS = {
     "float32": ("float_data", np.float32),
@@ -39,6 +41,11 @@ class TensorReader:
         """A view of `cut` or of an external file starts wherever the file put it, so it may be unaligned."""
         dtype, shape = element_type(tensor.data_type, subject), list(tensor.dims)
         check_shape(shape, subject)
+        return self._array(tensor, subject, dtype, shape, cut)
+
+    def _array(
+        self, tensor: TensorProto, subject: str, dtype: DType, shape: list[int], cut: memoryview | None
+    ) -> Array:
         count = math.prod(shape)
         raw: bytes | memoryview
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -53,6 +60,13 @@ class TensorReader:
             )
         bits = np.frombuffer(raw, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
         return frozen(with_plain_booleans(bits.view(dtype)).reshape(shape))
+
+    def initializer(self, tensor: TensorProto, subject: str, cut: memoryview | None) -> Array:
+        """As `dense`, but 4-bit elements come as flat bytes, two in each."""
+        if tensor.data_type not in FOUR_BIT_TYPES:
+            return self.dense(tensor, subject, cut)
+        check_shape(list(tensor.dims), subject)
+        return self._array(tensor, subject, np.dtype(np.uint8), [ceil_div(math.prod(tensor.dims), 2)], cut)
 
     def sparse(self, tensor: SparseTensorProto, subject: str) -> Array:
         shape = list(tensor.dims)

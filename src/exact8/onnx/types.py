@@ -18,8 +18,8 @@ def element_type(code: int, subject: str) -> DType:
     if code in DTYPES:
         return DTYPES[code]
     name = next((name.lower() for name, value in TensorProto.DataType.items() if value == code), f"number {code}")
-    if name.endswith("int4") or name.startswith("float4"):
-        raise ModelError(f"{subject} has type {name}, and 4-bit models are not supported: {USE_8_BITS}")
+    if name.endswith("int4"):
+        raise ModelError(f"{subject} has type {name}, which is supported only for a graph's dense initializers")
     if "float" in name or "int" in name:
         raise ModelError(f"{subject} has type {name}, and {name} models are not supported: {USE_8_BITS}")
     if name == "string":

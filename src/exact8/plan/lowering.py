@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias, cast
 from exact8.isa import Isa
 from exact8.jit import F32, Type
 from exact8.kernels.bands import Link, bands_step
+from exact8.kernels.blocks.lookup import look_up_step
+from exact8.kernels.blocks.multipliers import IntegerBlocks
 from exact8.kernels.conv import line_pairs
 from exact8.kernels.conv.convolution import convolution_step
 from exact8.kernels.conv.pooling import FloatDepthwise, PoolWindow
@@ -23,7 +25,9 @@ from exact8.kernels.formula.elementwise import (
 )
 from exact8.kernels.formula.terms import linearize
 from exact8.kernels.matmul.attention import Stages, attention_step
+from exact8.kernels.matmul.cached_attention import append_step, cached_attention_step
 from exact8.kernels.matmul.gemm import gemm_step
+from exact8.kernels.matmul.multipliers import DenseMultiplier
 from exact8.kernels.matmul.operands import Activations, Planes, RightOperand
 from exact8.kernels.moves.gather import gather_step
 from exact8.kernels.moves.interleave import interleave_step
@@ -109,7 +113,8 @@ def _(operation: operations.MatrixProduct, how: Lowering) -> Iterator[Lowered]:
         left = left.as_matrix() or left
     planes = Planes.of_batch(left, operation.right_batch, shape[:-2], how.rows_of(shape))
     step = gemm_step(how.isa, Activations.matrix(left), right, planes, how.stage_of(operation), how.threads)
-    yield Lowered(step, f"matmul, {right.weights}", _float_or("int8", left))
+    kind = "int8" if isinstance(right.weights.multiplier, IntegerBlocks) else _float_or("int8", left)
+    yield Lowered(step, f"matmul, {right.weights}", kind)
 
 
 @lower.register
@@ -130,8 +135,31 @@ def _(operation: operations.FusedAttention, how: Lowering) -> Iterator[Lowered]:
     )
     factors = operation.queries, operation.keys, operation.values
     stages = Stages(scores, probabilities, how.stage_of(operation).evaluator)
-    step = attention_step(isa, rows[:-1], factors, operation.key_factor, stages, how.threads)
+    step = attention_step(isa, operation.batch, factors, operation.key_factor, stages, how.threads)
     yield Lowered(step, f"attention, {isa.float_dot}", "float")
+
+
+@lower.register
+def _(operation: operations.CachedAttention, how: Lowering) -> Iterator[Lowered]:
+    isa, keys, values, (formula, out) = how.isa, operation.keys, operation.values, operation.stage
+    last = len(out.shape) - 1
+    by_token = [0, last - 1, *range(1, last - 1), last]
+    out = out.transpose(by_token)
+    scores, probabilities = (
+        stage_in_place(isa, each.transposed(by_token), (*out.shape[:-1], operation.columns))
+        for each in (operation.scores, operation.probabilities)
+    )
+    stages = Stages(scores, probabilities, output_stage(isa, formula.transposed(by_token), out).evaluator)
+    yield Lowered(append_step(isa, keys, values, operation.key_factor, how.threads), "append to cache", "float")
+    step = cached_attention_step(
+        isa, operation.queries, keys, values, operation.columns, operation.window, stages, how.threads
+    )
+    yield Lowered(step, f"attention, {isa.float_dot} over the cache", "float")
+
+
+@lower.register
+def _(operation: operations.CacheExtension, how: Lowering) -> Iterator[Lowered]:
+    raise TypeError("its keys or values are read by something other than float32 attention, so no cache can hold them")
 
 
 @lower.register
@@ -206,6 +234,7 @@ def _normalization(operation: operations.RowNormalization, how: Lowering, follow
 @lower.register
 def _(operation: operations.WeightPacking, how: Lowering) -> Iterator[Lowered]:
     packed = operation.packed
+    assert isinstance(packed.multiplier, DenseMultiplier)
     step = packed.multiplier.pack_step(operation.source, packed.panels, operation.sums, how.threads)
     yield Lowered(step, "pack weights", _float_or("int8", operation.source))
 
@@ -220,6 +249,12 @@ def _(operation: operations.AlongAxis, how: Lowering) -> Iterator[Lowered]:
 def _(operation: operations.Gathering, how: Lowering) -> Iterator[Lowered]:
     step = gather_step(how.isa, operation.values, operation.indices, operation.out, operation.fault, how.threads)
     yield Lowered(step, "check" if operation.is_check else "gather", _float_or("integer", operation.values))
+
+
+@lower.register
+def _(operation: operations.BlockLookUp, how: Lowering) -> Iterator[Lowered]:
+    step = look_up_step(operation.panels, operation.indices, operation.out, operation.fault, how.threads)
+    yield Lowered(step, f"gather, {operation.panels.layout.bits}-bit blocks", "int8")
 
 
 @lower.register

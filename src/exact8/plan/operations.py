@@ -9,9 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from exact8.kernels.blocks.layout import BlockPanels
 from exact8.kernels.conv.convolution import ConvolutionWeights
 from exact8.kernels.conv.window import Window
 from exact8.kernels.formula.terms import Term, in_order
+from exact8.kernels.matmul.cached_attention import CachedHeads
 from exact8.kernels.matmul.multipliers import PackedWeights
 from exact8.kernels.matmul.operands import RightOperand
 from exact8.kernels.moves.gather import Fault
@@ -117,6 +119,8 @@ class SiblingProducts(Joined):
 class FusedAttention(Staged):
     """`probabilities(softmax(scores(queries @ keys))) @ values`."""
 
+    batch: Shape
+    """To which the three broadcast. It has as many matrices as the result, whose heads it may cut into groups."""
     queries: View
     keys: View
     values: View
@@ -127,6 +131,41 @@ class FusedAttention(Staged):
 
     def operands(self) -> list[Ref]:
         factors = [self.queries.ref, self.keys.ref, self.values.ref, *filter(None, [self.key_factor])]
+        return factors + loaded_by(self.scores) + loaded_by(self.probabilities)
+
+
+@dataclass(eq=False)
+class CacheExtension(PlanOperation):
+    """Stands for a context's past followed by new keys or values. A `CachedAttention` must take its place."""
+
+    heads: CachedHeads
+    whole: View
+    window: int | None
+
+    def reads(self) -> list[Ref]:
+        return [self.heads.new.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.whole.ref]
+
+
+@dataclass(eq=False)
+class CachedAttention(Staged):
+    """Appends keys and values to the cache. Then it is a `FusedAttention` in which no token sees a later one."""
+
+    queries: View
+    """[batch, head, token, feature]."""
+    keys: CachedHeads
+    values: CachedHeads
+    columns: int
+    window: int | None
+    scores: Term
+    probabilities: Term
+    key_factor: Ref | None
+
+    def operands(self) -> list[Ref]:
+        views = [self.queries, self.keys.new, self.values.new, self.keys.slot.spans, self.keys.slot.pages]
+        factors = [*(view.ref for view in views), *filter(None, [self.key_factor])]
         return factors + loaded_by(self.scores) + loaded_by(self.probabilities)
 
 
@@ -232,6 +271,22 @@ class Gathering(PlanOperation):
 
     def reads(self) -> list[Ref]:
         return [self.values.ref, self.indices.ref]
+
+    def writes(self) -> list[Ref]:
+        return [self.out, self.fault.status]
+
+
+@dataclass(eq=False)
+class BlockLookUp(PlanOperation):
+    """Dense float32 rows of a block-quantized table, by dense int64 indices."""
+
+    panels: BlockPanels
+    indices: View
+    out: Ref
+    fault: Fault
+
+    def reads(self) -> list[Ref]:
+        return [self.indices.ref]
 
     def writes(self) -> list[Ref]:
         return [self.out, self.fault.status]

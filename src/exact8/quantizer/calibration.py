@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from exact8.graph.model import ModelError, Port, quoted
 from exact8.graph.tracing.windows import slides_of
 from exact8.numerics import Array
+from exact8.progress import Progress
 
 from .data.samples import Feed
 from .layers import FloatLayer, Network
@@ -20,7 +21,7 @@ from .noise import run_with_fixed_noise
 from .placement import place, rectified_summands
 from .ranges import Grid, Method, choose_grid
 from .recording import Recording
-from .result import Progress, tracked
+from .result import tracked
 from .rewriting import build
 from .statistics import Extremes, Moments, NonzeroHistogram
 

@@ -15,6 +15,7 @@ import numpy as np
 from exact8.graph.model import Graph
 from exact8.graph.seeds import rehearsal
 from exact8.numerics import Array, is_float
+from exact8.progress import Progress
 from exact8.session import InferenceSession
 
 from .data.samples import Feed
@@ -22,7 +23,7 @@ from .layers import FloatLayer
 from .loading import engine_for
 from .noise import run_with_fixed_noise
 from .recording import Recording
-from .result import Progress, tracked
+from .result import tracked
 from .writing import to_proto
 
 Metric: TypeAlias = Callable[[InferenceSession], float]

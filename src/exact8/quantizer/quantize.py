@@ -13,6 +13,7 @@ import numpy as np
 from exact8.frontend.source import ModelLike
 from exact8.graph.model import Graph, ModelError, quoted
 from exact8.pickling import public
+from exact8.progress import Progress, ignore_progress
 
 from .balancing import equalise, smooth
 from .calibration import Calibration
@@ -23,7 +24,7 @@ from .layers import FloatLayer, Network, find_layers
 from .loading import engine_for, load, with_per_channel_opset
 from .ranges import Grid, Method
 from .recording import Recording
-from .result import LayerResult, Progress, QuantizationResult, ignore_progress, tracked
+from .result import LayerResult, QuantizationResult, tracked
 from .rewriting import build
 from .rounding import Rounded, round_layer, round_table, typical_row_step
 from .writing import to_proto

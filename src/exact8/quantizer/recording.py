@@ -11,9 +11,9 @@ import numpy as np
 from exact8.frontend.feeds import checked_feeds, feedable
 from exact8.graph.model import Graph, ModelError, quoted
 from exact8.numerics import Array, is_float
+from exact8.progress import Progress
 
 from .data.samples import Feed
-from .result import Progress
 
 
 class Recording:

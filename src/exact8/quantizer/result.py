@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
 from exact8.pickling import public
+from exact8.progress import Progress
 
 Scheme: TypeAlias = Literal["static", "per-row", "embedding", "float"]
-Progress: TypeAlias = Callable[[str, int, int | None], None]
-"""Called with a stage's name, the items done, and their total if it is known."""
-
 _Item = TypeVar("_Item")
 
 
@@ -39,10 +37,6 @@ class QuantizationResult:
     """With `min_sqnr`: the written model's worst output on the calibration data, in decibels."""
     drop: float | None = None
     """With `metric`: the float model's score less the written model's."""
-
-
-def ignore_progress(stage: str, done: int, total: int | None) -> None:
-    pass
 
 
 def tracked(items: Iterable[_Item], total: int, stage: str, progress: Progress) -> Iterator[_Item]:

@@ -33,12 +33,8 @@ def attention(
     if k.shape != (batch, groups, keys, depth) or v.shape[:3] != k.shape[:3] or not groups * depth or heads % groups:
         raise ValueError(f"a query, key and value of shapes {query.shape}, {key.shape} and {value.shape} do not fit")
 
-    def times(a: Tensor, b: Tensor) -> Tensor:
-        """The heads of a group share `b`."""
-        rows = a.reshape((batch, groups, heads // groups * queries, a.shape[-1]))
-        return matmul(rows, b).reshape((batch, heads, queries, b.shape[-1]))
-
-    raw = times(q, k.transpose((0, 1, 3, 2))) * (1 / math.sqrt(depth) if scale is None else scale)
+    raw = matmul(q, for_each_query_head(k, heads).transpose((0, 1, 3, 2)))
+    raw *= 1 / math.sqrt(depth) if scale is None else scale
     capped = function("tanh", raw / softcap) * softcap if softcap > 0 else raw
     bias = None if mask is None else _mask_bias(mask, raw)
     position, limits = counting(queries, 1) + (past_key.shape[2] if past_key else 0), []
@@ -51,17 +47,22 @@ def attention(
         limits.append(("less_equal", position + (0 if is_causal else min(right_window_size, keys + queries))))
     if left_window_size >= 0:
         limits.append(("greater_equal", position - min(left_window_size, keys + queries)))
-    for comparison, limit in limits:
-        bias = _excluding(apply(comparison, counting(keys), limit, dtype=BOOL), bias)
+    allowed = [apply(comparison, counting(keys), limit, dtype=BOOL) for comparison, limit in limits]
+    scores, may_see_nothing = capped, bool(mask or key_lengths) or left_window_size >= 0
+    for is_allowed in allowed if may_see_nothing else ():
+        bias = _excluding(is_allowed, bias)
 
-    if bias:
+    if not may_see_nothing:  # So no mask need be stored.
+        for is_allowed in allowed:
+            scores = apply("where", is_allowed, scores + 0.0, scores - math.inf, mixed=True)
+    elif bias:
         bias.settle()
-    scores = capped + bias if bias else capped
+        scores += bias
     weights = reductions.softmax(scores, 3)
-    if bias:
+    if may_see_nothing and bias:
         sees_nothing = apply("equal", reductions.reduce(bias, [bias.rank - 1], Reduction.MAX), -math.inf, dtype=BOOL)
         weights = apply("where", sees_nothing, 0, weights, mixed=True)
-    y = times(weights, v)
+    y = matmul(weights, for_each_query_head(v, heads))
     if query.rank == 3:
         y = heads_joined(y)
     return [y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]][:outputs]
@@ -74,6 +75,15 @@ def by_head(x: Tensor, heads: int) -> Tensor:
     if x.rank != 3 or heads < 1 or x.shape[2] % heads:
         raise ValueError(f"cannot split shape {x.shape} into {heads} heads")
     return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).transpose((0, 2, 1, 3))
+
+
+def for_each_query_head(x: Tensor, heads: int) -> Tensor:
+    """Repeats each head of keys or values for its group. Fused attention makes no copy."""
+    batch, groups, *matrix = x.shape
+    if groups == heads:
+        return x
+    repeated = x.reshape((batch, groups, 1, *matrix)).broadcast_to((batch, groups, heads // groups, *matrix))
+    return repeated.reshape((batch, heads, *matrix))
 
 
 def heads_joined(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from exact8.sizes import same
 
 from ..registry import Sizes, most_outputs, needs, operator, positive, together
 from ..tracing import movement, reductions
+from ..tracing.cache import CachedPast
 from ..tracing.matmul import matmul
 from ..tracing.tensor import BOOL, FLOAT32, INT32, INT64, Tensor, apply, require
 from .attention import by_head, heads_joined
@@ -176,6 +177,8 @@ def _appended(past: Tensor, parts: Sequence[Tensor], start: int, is_shared: bool
     shape, outer = parts[0].shape, (2,) * (len(parts) - 1)
     if past.shape != (*outer, *shape[:2], past.shape[-2], shape[3]):
         raise ValueError(f"a past of shape {past.shape} does not fit heads of shape {shape}")
+    if isinstance(past, CachedPast) and not is_shared:
+        return past.extended(parts[0])
     end, whole = start + shape[2], [slice(None)] * past.rank
     pieces = [([*whole[:-2], slice(past.shape[-2]), whole[-1]], past)]
     for index, part in enumerate(parts):

@@ -10,11 +10,12 @@ import numpy as np
 from exact8.kernels.conv.window import Window
 from exact8.kernels.rows.dynamic import RANGES_BYTES
 from exact8.kernels.rows.symmetric import DivideRows
-from exact8.numerics import DType, Shape, ceil_div
+from exact8.numerics import HALVES, DType, Shape, ceil_div
 from exact8.plan.operations import RangeQuantization, RowQuantization
 
 from ..registry import operator
 from ..tracing import movement, quantized
+from ..tracing.blocks import BlockConstant, BlockDequantized
 from ..tracing.convolution import integer_convolution
 from ..tracing.matmul import integer_matmul
 from ..tracing.products import IntegerOperand
@@ -62,8 +63,39 @@ def dequantize(
 ) -> Tensor:  # fmt: skip
     if output_dtype and dtype_of(output_dtype) != FLOAT32:
         raise TypeError("it can only dequantize to float32")
+    if block_size > 0 and _are_weights(x, scale, zero_point):
+        return block_constant(x, scale, zero_point, x.shape, 8, x.dtype == INT8, axis, block_size)
+    scale = scale.to(FLOAT32) if scale.dtype in HALVES else scale
     parts = (scale, zero_point_or_default(zero_point, x.dtype))
     return Dequantized(x, *[laid_along(part, x.shape, axis, block_size) for part in parts])
+
+
+def _are_weights(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> bool:
+    is_alike = not zero_point or (zero_point.is_static, zero_point.dtype, zero_point.shape) == (
+        True,
+        x.dtype,
+        scale.shape,
+    )
+    return x.is_static and x.dtype in (UINT8, INT8) and scale.is_static and is_alike
+
+
+def block_constant(
+    codes: Tensor, scale: Tensor, zero_point: Tensor | None, shape: Shape, bits: int, is_signed: bool, axis: int,
+    block_size: int,
+) -> Tensor:  # fmt: skip
+    """A DequantizeLinear of constants. The zero point fits the scale."""
+    if scale.dtype != FLOAT32 and scale.dtype not in HALVES:
+        raise TypeError(f"a scale must be float32, not {scale.dtype}")
+    blocks = [max(size, 1) for size in shape]
+    if scale.size != 1:
+        axis = normalize_axis(axis, len(shape))
+        blocks = [1] * len(shape) if block_size > 0 else blocks
+        blocks[axis] = min(max(block_size, 1), max(shape[axis], 1))
+        if scale.shape != (tuple(map(ceil_div, shape, blocks)) if block_size > 0 else (shape[axis],)):
+            raise ValueError(f"a scale or zero point of shape {scale.shape} does not fit axis {axis} of shape {shape}")
+    if 0 in shape:
+        return Tensor.constant(np.empty(shape, FLOAT32))
+    return BlockDequantized(BlockConstant(codes, scale, zero_point, shape, bits, is_signed, tuple(blocks)))
 
 
 @operator("DynamicQuantizeLinear")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..registry import needs, operator
@@ -50,6 +52,18 @@ def contrib_rotary_embedding(
         x, cos_cache, sin_cache, position_ids, interleaved=interleaved,
         num_heads=num_heads or x.shape[-1] // (2 * cos_cache.shape[1]), rotary_embedding_dim=rotary_embedding_dim,
     )  # fmt: skip
+
+
+def rotated_at(
+    positions: Tensor, parts: Sequence[Tensor], cos_cache: Tensor, sin_cache: Tensor, interleaved: int
+) -> list[Tensor]:
+    """For [batch, heads, sequence, depth], by positions [batch, sequence] in caches of [positions, pairs]."""
+    require(FLOAT32, cos_cache, sin_cache)
+    if cos_cache.rank != 2 or sin_cache.shape != cos_cache.shape:
+        raise ValueError(f"caches of shapes {cos_cache.shape} and {sin_cache.shape} must be matrices of one shape")
+    positions = positions.reshape((positions.shape[0], 1, positions.shape[1]))
+    cos, sin = (movement.gather(cache, positions, 0) for cache in (cos_cache, sin_cache))
+    return [_rotated(x, cos, sin, interleaved, positions_first=False) for x in parts]
 
 
 def rotated_as_neox(queries: Tensor, keys: Tensor, first_position: int, width: int) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Makes float16 and bfloat16 storage types: afterwards only casts and table look-ups see them.
+"""Makes float16 and bfloat16 storage types: afterwards only casts, table look-ups and block scales have them.
 
 Every other node reads and writes float32 where the model has a half type.
 """
@@ -20,6 +20,10 @@ from ..result_types import TYPE_ATTRIBUTES, result_type
 from ..tracing.tensor import FLOAT32
 
 _WORKING_TYPES = ("precision", "softmax_precision", "stash_type")
+_BLOCK_PARAMETERS = {
+    "DequantizeLinear": (1,), "exact8.DequantizeHalfBytes": (1,), "com.microsoft.GatherBlockQuantized": (2,),
+    "com.microsoft.MatMulNBits": (2, 3),
+}  # fmt: skip
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -106,6 +110,8 @@ class _Widening:
             rows, self._half_of[result] = self._new_name(result, source), source
             self._nodes.append(replace(node, inputs=[node.inputs[0], *inputs[1:]], outputs=[rows]))
             self._nodes.append(_cast(rows, result, FLOAT32))
+        elif (kept := self._half_parameters(node)) and result:
+            self._add_block_reader(node, [node.inputs[at] if at in kept else name for at, name in enumerate(inputs)])
         else:
             if node.op == "com.microsoft.EmbedLayerNormalization" and node.inputs[2] in self._tables:
                 inputs[2] = node.inputs[2]  # It widens the words that it looks up.
@@ -114,6 +120,25 @@ class _Widening:
             for position, name in enumerate(node.outputs):
                 if name and (half := _half(result_type(node, position, self._half_of.get))):
                     self._half_of[name] = half
+
+    def _half_parameters(self, node: Node) -> Sequence[int]:
+        """The positions of block scales and zero points that stay as they are, since they are a tenth of a model."""
+        positions = _BLOCK_PARAMETERS.get(node.op, ())
+        if not positions or (node.op == "DequantizeLinear" and not node.attributes.get("block_size")):
+            return ()
+        return positions if _at(node.inputs, positions[0]) in self._tables else ()
+
+    def _add_block_reader(self, node: Node, inputs: list[str]) -> None:
+        """It computes float32, which the graph must then say, whatever the type of its scales."""
+        if half := _half(result_type(node, 0, self._half_of.get)):
+            self._half_of[node.outputs[0]] = half
+        if "Dequantize" in node.op:
+            self._nodes.append(node.reading(inputs, node.attributes | {"output_dtype": NUMBERS[FLOAT32]}))
+        elif "Gather" in node.op:
+            rows = self._new_name(node.outputs[0], FLOAT32)
+            self._nodes += [replace(node, inputs=inputs, outputs=[rows]), _cast(rows, node.outputs[0], FLOAT32)]
+        else:
+            self._nodes.append(node.reading(inputs))
 
     def _stored(self, name: str) -> str:
         if name in self._wide:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from exact8.numerics import Array
@@ -17,6 +17,7 @@ from .patterns import fuse_patterns
 from .type_checks import check_types
 
 _SMALL_CONSTANT_BYTES = 256
+_READ_BLOCKS = ("Gather", "Gemm", "MatMul", "com.microsoft.FusedMatMul", "exact8.GatherOrZero")
 MAX_HOPS = 4
 """How many operators that keep codes are looked through."""
 
@@ -65,16 +66,28 @@ def _fold_constants(graph: Graph, resources: ModelResources) -> Graph:
 
 
 def _stays_codes(node: Node, readers: dict[str, list[Node]], constants: dict[str, Array]) -> bool:
-    if not operator_of(node).makes_codes or node.attributes.get("block_size", 0):
+    if not operator_of(node).makes_codes:
         return False
+    if node.attributes.get("block_size", 0) or node.op == "exact8.DequantizeHalfBytes":
+        return _reaches(
+            node, readers, lambda reader: reader.op in _READ_BLOCKS, lambda reader: reader.op == "Transpose"
+        )
     is_per_tensor = all(constants[name].size == 1 for name in node.inputs[1:] if name)
     needed = Quantizations.PER_TENSOR if is_per_tensor else Quantizations.ANY
+    return _reaches(
+        node, readers, lambda x: operator_of(x).takes_codes >= needed, lambda x: operator_of(x).keeps_codes >= needed
+    )
+
+
+def _reaches(
+    node: Node, readers: dict[str, list[Node]], is_goal: Callable[[Node], bool], passes_on: Callable[[Node], bool]
+) -> bool:
     reached = [node]
     for _ in range(MAX_HOPS):
         reached = [reader for source in reached for name in source.outputs for reader in readers[name]]
-        if any(operator_of(reader).takes_codes >= needed for reader in reached):
+        if any(map(is_goal, reached)):
             return True
-        reached = [reader for reader in reached if operator_of(reader).keeps_codes >= needed]
+        reached = list(filter(passes_on, reached))
     return False
 
 

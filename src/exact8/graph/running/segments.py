@@ -73,7 +73,7 @@ def split(graph: Graph) -> list[Segment]:
             known.update(outputs)
         elif not by_value.isdisjoint(outputs):
             continue
-        elif call.operator.makes_codes:
+        elif call.operator.makes_codes or call.operator.is_stand_in:
             from_codes.update(dict.fromkeys(outputs, (call,)))
         elif call.operator.keeps_codes and 0 < len(sources := from_codes.get(node.inputs[0], ())) < MAX_HOPS:
             from_codes.update(dict.fromkeys(outputs, (*sources, call)))

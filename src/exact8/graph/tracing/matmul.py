@@ -17,6 +17,7 @@ from exact8.plan.operations import MatrixProduct
 from exact8.sizes import same
 
 from . import products
+from .blocks import BlockDequantized, block_matmul
 from .products import IntegerOperand
 from .quantized import Dequantized
 from .reductions import reduce
@@ -25,6 +26,10 @@ from .tensor import FLOAT32, INT32, Tensor, broadcast_shapes, require
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a @ b + bias` with NumPy's rules. The bias is as for `scale_sums`."""
+    if isinstance(b, BlockDequantized) and (panels := b.panels(1)):
+        result = block_matmul(a, panels, has_integer_sums=False)
+        return result if bias is None else result + bias
+    a, b = (x.plain() if isinstance(x, BlockDequantized) else x for x in (a, b))
     if a.rank == 1 or b.rank == 1:
         return _with_vectors(lambda x, y: matmul(x, y, bias), a, b)
     shape, reason = _result_shape(a, b), products.why_float(a, b, [-1], [-2])

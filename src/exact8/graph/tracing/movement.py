@@ -14,6 +14,8 @@ from exact8.plan.memory import check_shape, check_size
 from exact8.plan.operations import Gathering, Scattering
 from exact8.sizes import is_open, same, surely_at_least
 
+from .blocks import BlockDequantized, look_up
+from .cache import CachedPast
 from .quantized import Dequantized, same_quantization
 from .size_arithmetic import MAX_ELEMENTS
 from .tensor import INT64, Tensor
@@ -33,6 +35,8 @@ def assemble(shape: Shape, pieces: Iterable[tuple[Sequence[slice], Tensor]], ord
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
+    if isinstance(first, CachedPast) and (len(parts), axis) == (2, 2):
+        return first.extended(parts[1])
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     if any(x.dtype != first.dtype for x in parts):
         raise TypeError(f"its inputs must have one type, but are {', '.join(str(x.dtype) for x in parts)}")
@@ -90,6 +94,8 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         raise TypeError(f"indices must be integers, not {indices.dtype}")
     if isinstance(x, Dequantized) and x.is_per_tensor:
         return x.with_codes(gather(x.codes, indices, axis))
+    if isinstance(x, BlockDequantized) and axis == 0 and (panels := x.panels(0)):
+        return look_up(panels, indices, checks_indices=True)
     length, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     check_shape(shape)
     if not length and indices.size:
@@ -131,6 +137,12 @@ def scatter(x: Tensor, coordinates: Tensor, updates: Tensor) -> Tensor:
     out, x = trace.allocate(x.dtype, x.shape), x.plain()
     x.settle()  # Or its other readers would find it in `out`.
     x.store_in(out)
+    overwrite(out, coordinates, updates)
+    return Tensor.of(out)
+
+
+def overwrite(out: View, coordinates: Tensor, updates: Tensor) -> None:
+    """As `scatter`, in a dense tensor that nothing has read yet. The types and shapes fit."""
+    trace, (*points, axes) = Trace.current(), coordinates.shape
     rows = View.dense(coordinates.to(INT64).dense().ref, INT64, (math.prod(points), int(axes)))
     trace.add(Scattering(out, rows, updates.plain().dense().ref, trace.new_fault()))
-    return Tensor.of(out)

@@ -119,7 +119,7 @@ class Affine:
         return bool(fits_bias and all(least >= SMALLEST_NORMAL and most <= FLOAT32_MAX for least, most in factors))
 
 
-class _Structured(Tensor):
+class Structured(Tensor):
     """Anything that is asked of it as an ordinary tensor goes to `plain`."""
 
     _plain: Tensor | None = None
@@ -152,7 +152,7 @@ class _Structured(Tensor):
         return self.plain().reshape(shape)
 
 
-class Scaled(_Structured):
+class Scaled(Structured):
     def __init__(self, affine: Affine) -> None:
         super().__init__(FLOAT32, affine.shape)
         self.affine: Affine | None = affine
@@ -170,7 +170,7 @@ class Scaled(_Structured):
         self.affine = None
 
 
-class Dequantized(_Structured):
+class Dequantized(Structured):
     """`(codes - zero_point) * scale`. The two parameters broadcast against the codes."""
 
     def __init__(self, codes: Tensor, scale: Tensor, zero_point: Tensor) -> None:
@@ -346,7 +346,7 @@ def _to_codes(steps: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype == b.dtype and (isinstance(a, _Structured) or isinstance(b, _Structured)):
+    if a.dtype == b.dtype and (isinstance(a, Structured) or isinstance(b, Structured)):
         for x, other in ((a, b), (b, a)):
             if _takes_a_bias(x) and (bias := real_values(other)) is not None and (first := affine_of(x)):
                 return Scaled(replace(first, bias=bias if first.bias is None else first.bias + bias))

@@ -17,7 +17,7 @@ from exact8.isa import Isa
 from exact8.jit import F32, I64, Pointer, Value, loop, when
 from exact8.numerics import Shape, ceil_div, round_up
 from exact8.runtime import CACHE_LINE, Ref, Step, read
-from exact8.sizes import maximum, minimum
+from exact8.sizes import maximum, minimum, same
 
 from ..axes import Axes, offsets_at
 from ..base import IsaKernel, scratch_offsets, task_size
@@ -28,13 +28,10 @@ from ..view import View
 from .panels import Pack
 from .tiles import multiply_panel
 
-MAX_HEAD_BYTES = 4 << 20
-"""Of one head's keys and values, which each thread packs for itself."""
-
 _TILE_SCORES, _MAX_TILE_ROWS = 3072, 48
 # Along the sums, a piece that is being packed and one that is only read. Both stay in the first-level cache.
 _PACKED_ROWS, _SLICE_ROWS = 64, 256
-_ONE = Ref.to(np.ones(1, np.float32))
+ONE = Ref.to(np.ones(1, np.float32))
 
 
 class _Matrix(NamedTuple):
@@ -81,6 +78,8 @@ class _Arguments(NamedTuple):
     keys: _Matrix
     values: _Matrix
     heads: Axes
+    group: int
+    """So many heads in a row have the same keys and values."""
     tile_rows: int
     task_rows: int
     head_tasks: int
@@ -101,14 +100,14 @@ class Attention(IsaKernel):
         next_head = offsets_at(args.heads, head + 1, 3)
         length, pitch = args.keys.columns, args.scores_pitch
         keys, values, scores, row_values, sums = ((scratch + at).view(F32) for at in vars(args.scratch).values())
-        is_reused = args.queries.rows > args.tile_rows
+        is_reused = (args.queries.rows > args.tile_rows) | (args.group > 1)
         end = jit.minimum(start + args.task_rows, args.queries.rows)
         for first in loop(start, end, args.tile_rows):
             rows = jit.minimum(args.tile_rows, end - first)
             tile = Tile(head * args.queries.rows + first, rows, 0, length)
             queries = args.queries.data + (queries_at + first * args.queries.row_stride)
-            is_new = scratch.view(I64).load() != head
-            scratch.view(I64).store(head)
+            is_new = scratch.view(I64).load() != head // args.group
+            scratch.view(I64).store(head // args.group)
             for phase in loop(0, 2):  # The two products share their code, which is most of the kernel's.
                 weighs = phase == 1
                 right = _Panels(
@@ -179,7 +178,8 @@ def attention_step(
 ) -> Step:
     """The queries, keys and values broadcast to `batch`, and none is empty. The queries' rows are contiguous."""
     (queries, _, values), dot = operands, isa.float_dot
-    heads = Axes.of(batch, [view.strides_in((*batch, *view.shape[-2:]))[:-2] for view in operands])
+    strides = [view.strides_in((*batch, *view.shape[-2:]))[:-2] for view in operands]
+    heads, is_shared = Axes.of(batch, strides), batch and all(same(along[-1], 0) for along in strides[1:])
     (rows, depth), (length, width) = queries.shape[-2:], values.shape[-2:]
 
     scores_pitch, sums_pitch = round_up(length, max(dot.channels, VIRTUAL_LANES)), round_up(width, dot.channels)
@@ -193,11 +193,11 @@ def attention_step(
     *starts, end = scratch_offsets(count * F32.size for count in sizes)
     left, middle, right = (
         _Matrix(view.ref, view.shape[-2], view.shape[-1], view.strides[-2], view.strides[-1], factor)
-        for view, factor in zip(operands, (_ONE, key_factor or _ONE, _ONE), strict=True)
+        for view, factor in zip(operands, (ONE, key_factor or ONE, ONE), strict=True)
     )
     arguments = _Arguments(
-        left, middle, right, heads, tile_rows, ceil_div(tiles, head_tasks) * tile_rows, head_tasks,
-        scores_pitch, sums_pitch, _Scratch(*starts), stages,
+        left, middle, right, heads, batch[-1] if is_shared else 1, tile_rows, ceil_div(tiles, head_tasks) * tile_rows,
+        head_tasks, scores_pitch, sums_pitch, _Scratch(*starts), stages,
     )  # fmt: skip
     products = math.prod(batch) * rows * length * (depth + width)
     return Step(Attention(isa), arguments, math.prod(batch) * head_tasks, end, products)

@@ -126,9 +126,9 @@ def gemm_step(
         pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
     rows = planes.most_rows
-    copies, *heights = multiplier.row_blocking(weights)
+    element_bytes, *heights = multiplier.row_blocking(weights)
     shape = rows, planes.number, weights.columns
-    block_rows = derived(_block_rows, *shape, copies * row_bytes, *heights, threads, least=1)
+    block_rows = derived(_block_rows, *shape, element_bytes * depth, *heights, threads, least=1)
     task_columns = derived(_task_columns, *shape, block_rows, row_bytes, width, threads, least=1)
     row_blocks, column_tasks = ceil_div(rows, block_rows), ceil_div(weights.columns, task_columns)
 

@@ -10,7 +10,7 @@ import numpy as np
 from exact8.isa import Isa
 from exact8.numerics import Array
 
-from .multipliers import CostEstimate, Multiplier, PackedWeights, integer_multipliers, multiplier_for_any_weights
+from .multipliers import CostEstimate, DenseMultiplier, PackedWeights, integer_multipliers, multiplier_for_any_weights
 
 MANY_ROWS = 128
 """What weights are packed for when their runs may have any number."""
@@ -28,7 +28,7 @@ def pack_weights(isa: Isa, weights: Array, rows: int | None) -> PackedWeights:
     return next(filter(None, (multiplier.pack(weights, estimate) for estimate, multiplier in ranked)))
 
 
-def _estimates(multipliers: Sequence[Multiplier], weights: Array, rows: int) -> list[CostEstimate]:
+def _estimates(multipliers: Sequence[DenseMultiplier], weights: Array, rows: int) -> list[CostEstimate]:
     """From a sample of the columns."""
     matrices, depth, columns = weights.shape
     count = min(matrices * columns, max(8, _SAMPLE_WEIGHTS // depth))

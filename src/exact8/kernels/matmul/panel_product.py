@@ -70,7 +70,7 @@ class PanelProduct(IsaKernel):
         if finisher:
             finisher.move_to(column, dot.vectors, columns if self.is_ragged else None)
         starts = [finisher.start(vector) if finisher else None for vector in range(dot.vectors)]
-        fetch = Fetch(dot, ahead, jit.maximum((rows + dot.rows - _MIN_FETCHING_ROWS) // dot.rows, 1))
+        fetch = Fetch.for_dot(dot, ahead, jit.maximum((rows + dot.rows - _MIN_FETCHING_ROWS) // dot.rows, 1))
         for start in loop(0, jit.maximum(args.depth, 1), args.slice_depth):
             end = jit.minimum(start + args.slice_depth, args.depth)
             segments = table.view(I64) + start // args.segment_depth * args.table_pitch

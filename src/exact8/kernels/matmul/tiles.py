@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from exact8 import jit
 from exact8.isa import Dot
 from exact8.jit import I64, U8, Pointer, Value, Var, loop, strips, when
+from exact8.numerics import ceil_div
 from exact8.runtime import CACHE_LINE
 
 
@@ -63,12 +64,16 @@ class RegisterTile:
 class Fetch:
     """In a kernel, prefetches weights that come next, evenly over all the passes along the present ones."""
 
-    def __init__(self, dot: Dot, ahead: Pointer, passes: Value) -> None:
+    def __init__(self, ahead: Pointer, step_bytes: int, passes: Value, fewest_passes: int = 2) -> None:
+        """Each `advance` goes with `step_bytes` of one pass. With fewer passes than the fewest, it misses lines."""
         self._next = jit.stack(I64)  # One moving pointer takes one register, and the tallest tiles have no more.
         self._next.store_pointer(ahead)
-        step_bytes = dot.depth * dot.channels * dot.weights.size
         self._bytes = (passes + (step_bytes - 1)) // passes
-        self._lines = max(step_bytes // (2 * CACHE_LINE), 1)  # Enough to miss none in two passes.
+        self._lines = ceil_div(step_bytes, fewest_passes * CACHE_LINE)
+
+    @staticmethod
+    def for_dot(dot: Dot, ahead: Pointer, passes: Value, fewest_passes: int = 2) -> Fetch:
+        return Fetch(ahead, dot.depth * dot.channels * dot.weights.size, passes, fewest_passes)
 
     def advance(self) -> None:
         line = self._next.load_pointer(U8)

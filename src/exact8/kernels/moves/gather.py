@@ -21,6 +21,7 @@ class Fault(NamedTuple):
 
     status: Ref
     code: int
+    """With 0, a bad index is no fault."""
 
 
 class _Arguments(NamedTuple):
@@ -39,7 +40,7 @@ def checked_index(given: Value, length: Value, fault: Any) -> tuple[Value, Value
     """The index, and whether it is in range. A negative one counts from the end. A bad one is reported, and is 0."""
     index, status = jit.select(given < 0, given + length, given), fault.status.view(I64)
     is_inside = index.to(U64) < length.to(U64)
-    with when(~is_inside), when(status.compare_and_swap(0, fault.code)):
+    with when(~is_inside & (fault.code != 0)), when(status.compare_and_swap(0, fault.code)):
         status[1], status[2] = given, length
     return jit.select(is_inside, index, 0), is_inside
 

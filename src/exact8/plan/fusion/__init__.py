@@ -9,8 +9,9 @@ from exact8.isa import Isa
 
 from ..memory import Buffer
 from ..operations import PlanOperation
-from .attention import attention, scaled_keys
+from .attention import attention, scaled_keys, shared_heads
 from .bands import in_bands
+from .cache import in_cache
 from .dataflow import Dataflow, Mismatch
 from .in_place import result_in_place
 from .neighbours import with_neighbours_joined
@@ -21,6 +22,8 @@ RULES: tuple[Callable[[PlanOperation, Dataflow], PlanOperation | Mismatch | None
     code_tables,
     attention,
     scaled_keys,
+    shared_heads,
+    in_cache,
     tracked_ranges,
     in_bands,
     result_in_place,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
-from exact8.kernels.matmul.attention import MAX_HEAD_BYTES
 from exact8.kernels.rows.normalization import Softmax
 from exact8.kernels.view import View
 from exact8.sizes import same, same_shape
@@ -26,10 +26,8 @@ def attention(second: PlanOperation, flow: Dataflow) -> PlanOperation | Mismatch
         return Mismatch("something else reads the scores or the probabilities")
     if not same_shape(second.left.shape[:-1], second.stage.out.shape[:-1]):
         return Mismatch("the values have a larger batch than the scores")
-    if keys.shape[-1] * (keys.shape[-2] + values.shape[-1]) * keys.dtype.itemsize > MAX_HEAD_BYTES:
-        return Mismatch(f"a head has over {MAX_HEAD_BYTES >> 20} MiB of keys and values")
     return FusedAttention(
-        first.left, keys, values, first.stage.formula, softmax.stage.formula,
+        second.stage.out.shape[:-2], first.left, keys, values, first.stage.formula, softmax.stage.formula,
         stage=second.stage, origin=second.origin, why_float=second.why_float,
     )  # fmt: skip
 
@@ -43,6 +41,30 @@ def scaled_keys(fused: PlanOperation, flow: Dataflow) -> PlanOperation | None:
     if not keys or not factor or not same_shape(keys.shape, fused.keys.shape) or not same(factor.size, 1):
         return None
     return replace(fused, keys=keys, key_factor=factor.ref)
+
+
+def shared_heads(fused: PlanOperation, flow: Dataflow) -> PlanOperation | None:
+    """Models repeat each head of keys and values for a group of query heads. The kernel reads it where it is."""
+    if not isinstance(fused, FusedAttention) or len(fused.batch) != 2 or len(fused.keys.shape) != 4:
+        return None
+    keys, values = _repeated(fused.keys.transpose((0, 1, 3, 2)), flow), _repeated(fused.values, flow)
+    if not keys or not values or not same_shape(keys.shape[:3], values.shape[:3]):
+        return None
+    (batch, heads), groups, matrix = fused.batch, keys.shape[1:3], fused.queries.shape[-2:]
+    if not same(heads, math.prod(groups)):
+        return None
+    queries = fused.queries.broadcast_to((batch, heads, *matrix)).reshape((batch, *groups, *matrix))
+    keys = keys.transpose((0, 1, 2, 4, 3))
+    return replace(fused, batch=(batch, *groups), queries=queries, keys=keys, values=values) if queries else None
+
+
+def _repeated(heads: View, flow: Dataflow) -> View | None:
+    """What they were copied from, as [batch, head, repeat, position, feature]."""
+    match flow.writers(heads.ref):
+        case [Elementwise(stage=(formula, out))] if formula.loaded and len(out.shape) == 5:
+            joined = out.reshape((out.shape[0], out.shape[1] * out.shape[2], *out.shape[3:]))
+            return formula.loaded.broadcast_to(out.shape) if joined and joined.is_same(heads) else None
+    return None
 
 
 def _computed_floats(product: MatrixProduct, flow: Dataflow) -> View | None:

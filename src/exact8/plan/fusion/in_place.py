@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from exact8.sizes import same
 
-from ..operations import Elementwise, Placement, PlanOperation, Staged
+from ..operations import Elementwise, Placement, PlanOperation, Scattering, Staged
 from .dataflow import Dataflow
 
 
@@ -13,6 +13,11 @@ def result_in_place(copy: PlanOperation, flow: Dataflow) -> PlanOperation | None
         return None
     out, writers = copy.stage.out, flow.writers(source.ref)
     # Only a stage gives every NaN the one pattern that the copy would.
-    if out.ref.buffer < 0 or not writers or not all(isinstance(writer, Staged) for writer in writers):
+    if out.ref.buffer < 0 or not _are_stages(writers, flow):
         return None
     return Placement(source.ref, out.ref) if same(source.size, out.size) and flow.is_movable(source) else None
+
+
+def _are_stages(writers: list[PlanOperation], flow: Dataflow) -> bool:
+    sources = [each for x in writers for each in (flow.writers(x.updates) or [x] if isinstance(x, Scattering) else [x])]
+    return bool(sources) and all(isinstance(source, Staged) for source in sources)

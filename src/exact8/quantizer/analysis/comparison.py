@@ -21,10 +21,10 @@ from exact8.graph.running.engine import Engine
 from exact8.isa import current_isa
 from exact8.numerics import HALVES, Array, is_float
 from exact8.onnx.reader import read_model
+from exact8.progress import Progress, ignore_progress
 from exact8.runtime import resolve_threads
 
 from ..noise import run_with_fixed_noise
-from ..result import Progress, ignore_progress
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, LayerError, ModelFacts, OutputError, TensorHistogram
 from .gains import channel_gains
 from .pairing import PairedLayer, Pairing, ports

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from exact8.extras import optional_module
 from exact8.frontend.feeds import listed
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
 from exact8.numerics import HALVES, Array, is_float
 
-from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size, optional_module
+from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size
 
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 MAX_SIDE = 8192
@@ -118,7 +119,9 @@ def _is_visible(file: Path, folder: Path) -> bool:
 
 def _pixels(path: Path, mode: str, height: int, width: int) -> Array:
     """Rows, columns and channels of uint8. What is transparent becomes white."""
-    images, operations = (optional_module(f"PIL.{name}", "pillow", "images") for name in ("Image", "ImageOps"))
+    images, operations = (
+        optional_module(f"PIL.{name}", "pillow", "images", "reading images") for name in ("Image", "ImageOps")
+    )
     try:
         with warnings.catch_warnings(action="ignore"), images.open(path) as opened:  # Odd metadata is harmless.
             image = operations.exif_transpose(opened)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from exact8.graph.operators.dtypes import DTYPES
 from exact8.graph.ports import NodeArg, type_name
@@ -72,10 +71,3 @@ def dtype_of(port: NodeArg) -> DType:
 def fixed_size(port: NodeArg, axis: int) -> int | None:
     size = port.shape[axis] if axis < len(port.shape) else None
     return size if isinstance(size, int) else None
-
-
-def optional_module(module: str, package: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ValueError(f"reading {extra} needs exact8's `{extra}` extra: pip install {package}") from None

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from exact8.extras import optional_module
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
 
-from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size, optional_module
+from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size
 
 TEXT_SUFFIXES = frozenset({".txt", ".text"})
 
@@ -87,7 +88,7 @@ def _tokenizer(preparation: Preparation) -> Any:
     if path is None:
         raise ValueError("text needs the model's tokenizer.json: put it beside the model, or pass --tokenizer")
     path = path / "tokenizer.json" if path.is_dir() else path
-    tokenizers, data = optional_module("tokenizers", "tokenizers", "text"), path.read_bytes()
+    tokenizers, data = optional_module("tokenizers", "tokenizers", "text", "reading text"), path.read_bytes()
     try:
         return tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except Exception as error:  # The library raises Exception itself.

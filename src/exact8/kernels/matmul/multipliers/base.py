@@ -25,7 +25,7 @@ ROW_MULTIPLE = 8
 
 @dataclass(frozen=True, eq=False)
 class PackedWeights:
-    """A stack of K x N matrices of int8 or float32. Unsigned weights count as 128 less."""
+    """A stack of K x N matrices. Unsigned dense weights count as 128 less."""
 
     multiplier: Multiplier
     matrices: int
@@ -35,7 +35,7 @@ class PackedWeights:
     sums: Array
     """[2][matrix][N], int32: each column's sum, and the sum of its negative weights if the multiplier needs that.
 
-    Empty for float32, and for weights that are packed during a run."""
+    Empty for float sums, and for weights that are packed during a run."""
     tables: Mapping[type, Any] = field(default_factory=dict)
     """What else the multiplier keeps for these weights, by its type. Nothing else reads it."""
 
@@ -62,8 +62,8 @@ class CostEstimate(NamedTuple):
 
 
 class RowBlocking(NamedTuple):
-    copies: int = 1
-    """Of a block of rows, that must stay in cache."""
+    element_bytes: int
+    """What must stay in cache for each element of a block of rows."""
     multiple: int = ROW_MULTIPLE
     """What its height is best a multiple of."""
     most: int = 128
@@ -164,19 +164,7 @@ class Multiplier(ABC):
     def describe(self, weights: PackedWeights) -> str:
         return str(self.dot)
 
-    # Packing.
-
-    @abstractmethod
-    def estimate(self, sample: Array, columns: int, rows: int) -> CostEstimate:
-        """For matrices of this many columns, of which `sample` [some, K] has a few."""
-
-    @abstractmethod
-    def pack(self, weights: Array, estimate: CostEstimate | None) -> PackedWeights | None:
-        """For [matrices, K, N], or None if it cannot take them. With no estimate, it looks for no gain in them."""
-
-    @abstractmethod
-    def pack_step(self, weights: View, panels: Ref, sums: Ref, threads: int) -> Step:
-        """Fills the panels, and the sums of `PackedWeights` for `padded_columns`. It makes no tables."""
+    # Its panels.
 
     def last_dot(self, columns: int) -> Dot:
         """For the last panel of a matrix."""
@@ -208,7 +196,7 @@ class Multiplier(ABC):
     # Planning a step.
 
     def row_blocking(self, weights: PackedWeights) -> RowBlocking:
-        return RowBlocking()
+        return RowBlocking(self.activations.size)
 
     @abstractmethod
     def plan(
@@ -245,3 +233,19 @@ class Multiplier(ABC):
     @abstractmethod
     def multiply(self, plan: Any, rows: RowBlock, columns: ColumnBlock, sums: Pointer) -> None:
         """Set `sums` [rows][block_channels]. It has room for whole vectors of rows, and for `ROW_MULTIPLE` more."""
+
+
+class DenseMultiplier(Multiplier):
+    """One whose weights are a plain array of int8, uint8 or float32."""
+
+    @abstractmethod
+    def estimate(self, sample: Array, columns: int, rows: int) -> CostEstimate:
+        """For matrices of this many columns, of which `sample` [some, K] has a few."""
+
+    @abstractmethod
+    def pack(self, weights: Array, estimate: CostEstimate | None) -> PackedWeights | None:
+        """For [matrices, K, N], or None if it cannot take them. With no estimate, it looks for no gain in them."""
+
+    @abstractmethod
+    def pack_step(self, weights: View, panels: Ref, sums: Ref, threads: int) -> Step:
+        """Fills the panels, and the sums of `PackedWeights` for `padded_columns`. It makes no tables."""

@@ -21,7 +21,16 @@ from ...formula.in_registers import RegisterStage
 from ...view import View
 from ..panel_product import PanelArguments, PanelCall, PanelProduct
 from ..panels import OVERRUN_BYTES, Pack
-from .base import ColumnBlock, CostEstimate, Multiplier, MultiplierPlan, PackedWeights, RowBlock, RowBlocking, RowSupply
+from .base import (
+    ColumnBlock,
+    CostEstimate,
+    DenseMultiplier,
+    MultiplierPlan,
+    PackedWeights,
+    RowBlock,
+    RowBlocking,
+    RowSupply,
+)
 
 # To read 32 weights from the last-level cache, in the unit of `Dot.cost`. It bounds a run of one row.
 _READ_COST = 1.5
@@ -42,7 +51,7 @@ class DirectPlan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DirectMultiplier(Multiplier):
+class DirectMultiplier(DenseMultiplier):
     isa: Isa
     dot: Dot
 
@@ -87,7 +96,7 @@ class DirectMultiplier(Multiplier):
 
     def row_blocking(self, weights: PackedWeights) -> RowBlocking:
         first = self.dot if surely_at_least(weights.columns, self.dot.channels) else self.last_dot(weights.columns)
-        return RowBlocking(multiple=first.rows, most=_MAX_BLOCK_ROWS)
+        return RowBlocking(self.activations.size, multiple=first.rows, most=_MAX_BLOCK_ROWS)
 
     def plan(
         self, weights: PackedWeights, rows: RowSupply, output: OutputStage | None, scratch_start: int

@@ -16,7 +16,16 @@ from exact8.runtime.records import record_bytes
 from ...formula.elementwise import OutputStage
 from ...view import View
 from ..chains import TYPICAL_COST, ChainRunner, Chains, centring_cost, chain_runner, plan_chains
-from .base import ColumnBlock, CostEstimate, Multiplier, MultiplierPlan, PackedWeights, RowBlock, RowBlocking, RowSupply
+from .base import (
+    ColumnBlock,
+    CostEstimate,
+    DenseMultiplier,
+    MultiplierPlan,
+    PackedWeights,
+    RowBlock,
+    RowBlocking,
+    RowSupply,
+)
 
 
 class _ChainPlan(NamedTuple):
@@ -31,10 +40,10 @@ class _ChainPlan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ChainMultiplier(Multiplier):
+class ChainMultiplier(DenseMultiplier):
     """Weights on which no chain can beat the rival get no `Chains`, and run in the same kernel."""
 
-    rival: Multiplier
+    rival: DenseMultiplier
     """Packs the weights for both, plus 128. The chains give the sums that it would."""
 
     def __post_init__(self) -> None:
@@ -65,6 +74,7 @@ class ChainMultiplier(Multiplier):
             panels = cast(Array, packed.panels.owner)
             if chains := plan_chains(self.isa, panels, shape, packed.depth, estimate.rows, estimate.worst):
                 tables = {**tables, Chains: chains}
+        assert isinstance(packed.multiplier, DenseMultiplier)
         multiplier = self if packed.multiplier is self.rival else ChainMultiplier(packed.multiplier)
         return PackedWeights(
             multiplier, packed.matrices, packed.depth, packed.columns, packed.panels, packed.sums, tables

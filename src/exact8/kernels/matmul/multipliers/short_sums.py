@@ -110,7 +110,7 @@ class CorrectedMultiplier(ShortSumsMultiplier):
 
     def row_blocking(self, weights: PackedWeights) -> RowBlocking:
         """The second copy is transposed, with a row in each byte of a vector."""
-        return RowBlocking(copies=2, multiple=32)
+        return RowBlocking(2 * self.activations.size, multiple=32)
 
     def plan(
         self, weights: PackedWeights, rows: RowSupply, output: OutputStage | None, scratch_start: int

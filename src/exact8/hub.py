@@ -1,4 +1,4 @@
-"""Finds the file of a model that is named on the command line."""
+"""Files on the Hugging Face Hub, named as hf://OWNER/REPO/FILE."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from exact8.extras import optional_module
 from exact8.frontend.source import open_source
 from exact8.graph.model import ModelError, quoted
 from exact8.onnx import wire
@@ -29,13 +30,31 @@ class _HubFile(NamedTuple):
     file: str
 
 
+def is_address(location: str) -> bool:
+    return location.startswith(_HUB_SCHEME)
+
+
+def names_a_file(address: str) -> bool:
+    """Rather than a repository, or a folder in one."""
+    parsed = _parsed(address)
+    return bool(parsed and PurePosixPath(parsed.file).suffix[1:].isalpha())
+
+
+def file_if_present(address: str) -> Path | None:
+    """Without a network, only what is in the Hub's cache is present."""
+    try:
+        return _download(_checked(address))
+    except OSError as error:
+        if any(kind.__name__ == "EntryNotFoundError" for kind in type(error.__cause__).__mro__):
+            return None
+        raise
+
+
 def model_path(model: str) -> Path:
     """A model on the Hugging Face Hub is downloaded to the Hub's cache, with its external data."""
-    if not model.startswith(_HUB_SCHEME):
+    if not is_address(model):
         return Path(model)
-    address = _parsed(model)
-    if address is None or not _stays_inside(address.file):
-        raise ValueError(f"{quoted(model)} is not of the form hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
+    address = _checked(model)
     path, file = _download(address), PurePosixPath(address.file)
     commit = path.parents[len(file.parts) - 1].name  # The cache names a snapshot's folder for it.
     source = open_source(path)
@@ -46,10 +65,17 @@ def model_path(model: str) -> Path:
     except ModelError as error:
         raise ModelError(f"{quoted(model)}: {error}") from None
     for location in sorted(locations):
-        if not _stays_inside(location):
+        if not stays_inside(location):
             raise ModelError(f"{quoted(model)}: the external data {quoted(location)} is outside the model's folder")
         _download(address._replace(revision=commit, file=str(file.parent / location)))
     return path
+
+
+def _checked(model: str) -> _HubFile:
+    address = _parsed(model)
+    if address is None or not stays_inside(address.file):
+        raise ValueError(f"{quoted(model)} is not of the form hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
+    return address
 
 
 def _parsed(model: str) -> _HubFile | None:
@@ -67,17 +93,14 @@ def _parsed(model: str) -> _HubFile | None:
     return _HubFile(found["kind"] or "model", found["repository"], revision, found["file"])
 
 
-def _stays_inside(location: str) -> bool:
+def stays_inside(location: str) -> bool:
     path = PurePosixPath(location.replace("\\", "/"))
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 def _download(address: _HubFile) -> Path:
     kind, repository, revision, file = address
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise ValueError("hf:// needs exact8's `hub` extra: pip install huggingface_hub") from None
+    huggingface_hub = optional_module("huggingface_hub", "huggingface_hub", "hub", "hf://")
     try:
         return Path(
             huggingface_hub.hf_hub_download(repository, str(PurePosixPath(file)), revision=revision, repo_type=kind)

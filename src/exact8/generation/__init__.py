@@ -1,0 +1,1 @@
+"""Language models: contexts, sampling and chat."""
