@@ -15,7 +15,7 @@ from exact8.frontend.source import open_source
 from exact8.graph.allocation import reports_failed_allocations
 from exact8.graph.model import ModelError
 from exact8.graph.running.engine import Engine, check_support
-from exact8.graph.running.explain import StepReport
+from exact8.graph.running.explain import StepReport, Timeline
 from exact8.graph.tracing.tensor import UINT8
 from exact8.isa import current_isa
 from exact8.kernels.matmul.cached_attention import PAGE, SPAN_TOKENS, TokenSpan
@@ -23,6 +23,7 @@ from exact8.numerics import Array, ceil_div, round_up
 from exact8.onnx.reader import read_model
 from exact8.plan.memory import check_size
 from exact8.progress import Progress
+from exact8.runtime.capacity import return_freed_memory
 from exact8.runtime.records import address_of
 from exact8.runtime.slabs import huge_empty
 
@@ -72,6 +73,7 @@ class Decoder:
         except ModelError as error:
             raise ModelError(f"{source.label}: {error}") from error
         source.release_pages()
+        return_freed_memory()
 
     def new_page(self) -> Array:
         check_size(UINT8, (self.page_bytes,))
@@ -87,6 +89,12 @@ class Decoder:
                 raise ModelError(f"the logits have shape {logits.shape}, for a vocabulary of {self.vocabulary_size}")
             results.update(zip(parts, logits[0], strict=True))
         return [results[index] for index in range(len(pieces))]
+
+    def streamed_bytes(self, position: int) -> int:
+        """What the token at this position reads of the weights and the cache."""
+        timeline = Timeline()
+        self._engine.run(self._feeds([Piece([self.new_page()], 0, [0])]), None, timeline)
+        return sum(work.weight_bytes for _, work, _ in timeline.steps) + self.page_bytes // PAGE * position
 
     def explain(self, piece: Piece) -> list[StepReport]:
         return self._engine.explain(self._feeds([piece]))

@@ -41,10 +41,7 @@ class LanguageModel:
         settings = read_settings(files)
         self._template, self._tokenizer = ChatTemplate(files), Tokenizer(files, settings.context_length)
         self._decoder = Decoder(files.model(settings.filename), settings, count, progress or ignore_progress)
-        named_end = self._template.special_tokens.get("eos_token")
-        ends = (*settings.end_tokens, self._tokenizer.number_of(named_end) if named_end else None)
-        self._end_tokens = tuple(dict.fromkeys(token for token in ends if token is not None))
-        self._start_tokens = settings.start_tokens[:1]
+        self._settings = settings
 
     @property
     def context_length(self) -> int:
@@ -57,7 +54,10 @@ class LanguageModel:
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        return self._end_tokens
+        """Those that the configs name."""
+        named = self._template.special_tokens.get("eos_token")
+        tokens = (*self._settings.end_tokens, self._tokenizer.number_of(named) if named else None)
+        return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
     def encode(self, text: str) -> list[int]:
         """With any special tokens that the tokenizer puts around a text."""
@@ -118,10 +118,10 @@ class LanguageModel:
         contexts = [self.new_context() for _ in prompts] if contexts is None else self._contexts(contexts, prompts)
         writers = []
         for prompt, context in zip(prompts, contexts, strict=True):
-            given = self.encode(prompt) or self._start_tokens if isinstance(prompt, str) else prompt
+            given = self.encode(prompt) or self._settings.start_tokens[:1] if isinstance(prompt, str) else prompt
             tokens = checked_tokens(self._decoder, given, 0)
             room = self.context_length + 1 - len(tokens)  # The last token is never fed.
-            limits = Limits(room if max_tokens is None else min(int(max_tokens), room), self._end_tokens)
+            limits = Limits(room if max_tokens is None else min(int(max_tokens), room), self.end_tokens)
             sampler, text = Sampler.of(temperature, top_k, top_p, seed), TextStream(self._tokenizer, tokens, stops)
             writers.append(Writer(tokens, context, sampler, text, limits))
         return [Generation(self._decoder, writer, writers) for writer in writers]

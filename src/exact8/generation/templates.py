@@ -75,12 +75,14 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
         raise TypeError(f"messages must be a str or a list of dicts, not {type(messages).__name__}")
     if not messages:
         raise ValueError("there are no messages")
+    checked = []
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise TypeError(f"message {index} must be a dict with a 'role' and a 'content'")
         if not isinstance(message.get("content"), str) and "tool_calls" not in message:
             raise TypeError(f"the 'content' of message {index} must be a str")
-    return [dict(message) for message in messages]
+        checked.append(dict(message))
+    return checked
 
 
 def _check_length(length: int) -> None:

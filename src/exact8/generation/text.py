@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Sequence
 from typing import Any
 
 from exact8.extras import optional_module
 from exact8.graph.model import quoted
+from exact8.runtime.capacity import return_freed_memory
 
 from .folder import ModelFolder
 
@@ -19,17 +21,28 @@ _LEAD_TOKENS = 4
 
 
 class Tokenizer:
+    """It is parsed on first use, as it takes tens of megabytes that a caller with tokens of its own never needs."""
+
     def __init__(self, folder: ModelFolder, context_length: int) -> None:
-        if (text := folder.text(_FILE)) is None:
+        self._data = folder.read(_FILE)
+        if self._data is None:
             raise folder.error(_FILE, "is missing: copy it from the original model")
-        library = optional_module("tokenizers", "tokenizers", "chat", "a language model")
-        try:
-            self._tokenizer: Any = library.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises Exception itself.
-            raise folder.error(_FILE, f"is damaged: {quoted(str(error))}") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._context_length = context_length
+        self._folder, self._context_length, self._parsed = folder, context_length, None
+
+    @property
+    def _tokenizer(self) -> Any:
+        if (data := self._data) is not None:
+            library = optional_module("tokenizers", "tokenizers", "chat", "a language model's text")
+            try:
+                tokenizer = library.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
+            except Exception as error:  # The library raises Exception itself.
+                raise self._folder.error(_FILE, f"is damaged, or not UTF-8: {quoted(str(error))}") from None
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            self._parsed, self._data = tokenizer, None
+            del data
+            return_freed_memory()
+        return self._parsed
 
     def encode(self, text: str, *, adds_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
@@ -37,8 +50,9 @@ class Tokenizer:
         if len(text) > MAX_TOKEN_CHARACTERS * self._context_length:
             raise ValueError(f"{len(text):,} characters do not fit in the model's context of {self._context_length:,}")
         text.encode()  # Names a lone surrogate, which the library reports as a wrong type.
+        tokenizer = self._tokenizer
         try:
-            return list(self._tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids)
+            return list(tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids)
         except Exception as error:
             raise ValueError(f"the text cannot be tokenized: {error}") from None
 

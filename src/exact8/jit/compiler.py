@@ -170,8 +170,12 @@ def _engine() -> Any:
 
 @functools.cache
 def _machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target.architecture == host_architecture():  # The others would bring megabytes of LLVM into memory.
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     triple = f"{target.architecture}-{_host_triple().partition('-')[2]}"
     if "windows" in triple:  # The loader is reliable only for ELF, which llvmlite picks only for its own code model.
         triple += "-elf"

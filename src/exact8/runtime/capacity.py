@@ -1,4 +1,4 @@
-"""How much memory this process may fill."""
+"""How much memory this process may fill, and giving back what it no longer does."""
 
 from __future__ import annotations
 
@@ -38,3 +38,9 @@ def _physical_memory() -> int:
         return max(os.sysconf("SC_PHYS_PAGES"), 0) * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return 0
+
+
+def return_freed_memory() -> None:
+    """Hand the system what the C library's heap has free. Only glibc keeps it otherwise, and has this function."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
