@@ -27,6 +27,9 @@ from timing import SPIN_DOWN_SECONDS, cpu_name, print_header, print_row
 
 import exact8
 from exact8 import jit
+from exact8.cli.peer import onnxruntime_contexts
+from exact8.generation.folder import ModelFolder
+from exact8.generation.settings import read_settings
 from exact8.isa import current_isa
 from exact8.kernels.probes import ReadProbe
 from exact8.runtime.slabs import huge_empty
@@ -161,25 +164,9 @@ def compared(turns: dict[str, np.ndarray], column: int) -> list[object]:
 
 def onnxruntime_logits(folder: Path, tokens: Sequence[int], step: int) -> np.ndarray:
     """In its exact mode, so many tokens at a time."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session, results = onnxruntime.InferenceSession(folder / "model.onnx", options), []
-    names = [port.name for port in session.get_inputs()]
-    outputs = [port.name for port in session.get_outputs()]
-    past = {name: np.zeros((1, 3, 0, 64), np.float32) for name in names if name.startswith("past")}
-    for start in range(0, len(tokens), step):
-        end = start + step
-        feeds = {
-            "input_ids": np.array([tokens[start:end]]),
-            "attention_mask": np.ones((1, end), np.int64),
-            "position_ids": np.arange(start, end)[None],
-        }
-        made = dict(zip(outputs, session.run(None, {name: (feeds | past)[name] for name in names}), strict=True))
-        past = {name: made[name.replace("past_key_values", "present")] for name in past}
-        results.append(made["logits"][0])
-    return np.concatenate(results)
+    settings = read_settings(ModelFolder(folder))
+    context = onnxruntime_contexts(folder / "model.onnx", settings, 0, exact=True)()
+    return np.concatenate([context.all_logits(tokens[start : start + step]) for start in range(0, len(tokens), step)])
 
 
 def divergence(reference: np.ndarray, logits: np.ndarray) -> str:

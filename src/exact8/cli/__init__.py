@@ -13,6 +13,7 @@ from .bench import bench
 from .compare import compare
 from .demo import demo
 from .explain import explain
+from .generate import chat, generate
 from .groups import with_groups_spread
 from .info import info
 from .output import error_lines
@@ -21,7 +22,7 @@ from .run import run
 from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, bench, explain, quantize, compare, verify, info, demo):
+for _command in (run, generate, chat, bench, explain, quantize, compare, verify, info, demo):
     app.command()(with_groups_spread(_command))
 
 

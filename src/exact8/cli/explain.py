@@ -8,13 +8,14 @@ from dataclasses import asdict
 
 from exact8.hub import model_path
 
-from .options import DataOptions, Inputs, Json, LoadOptions, Model, Seed, SizeOptions
+from .folders import language_folder, workload
+from .options import DataOptions, Inputs, Json, LoadOptions, ModelOrFolder, Seed, SizeOptions
 from .output import print_fields, print_json, print_wide_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
 
 def explain(
-    model: Model,
+    model: ModelOrFolder,
     inputs: Inputs = None,
     sizes: SizeOptions = None,
     seed: Seed = 0,
@@ -24,10 +25,15 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show each step of a run: its nodes, kernel, kind, time and roofline, and why it is not in int8."""
-    path = model_path(model)
-    session = load.session(path)
-    feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(path))
-    steps = session.explain(feeds)
+    if folder := language_folder(model, data, load.input_names, load.output_names):
+        work = workload(loaded := folder.load(load.threads), inputs, sizes, seed, prompt=128, answer=1)
+        (context := loaded.new_context()).feed(work.prompt)
+        steps, shapes = context._explain(work.answer), work.shapes()
+        line = f"{len(work.answer)} token(s) at once, after {len(work.prompt)}"
+    else:
+        session = load.session(path := model_path(model))
+        feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(path))
+        steps, shapes, line = session.explain(feeds), shapes_of(feeds), shapes_line(feeds)
     total = sum(step.seconds for step in steps)
     shares = [step.seconds / total if total else 0.0 for step in steps]
     kinds: dict[str, float] = defaultdict(float)
@@ -35,7 +41,7 @@ def explain(
         kinds[step.kind] += share
     if as_json:
         listed = [asdict(step) | {"share": share} for step, share in zip(steps, shares, strict=True)]
-        print_json({"model": model, "inputs": shapes_of(feeds), "seconds": total, "kinds": kinds, "steps": listed})
+        print_json({"model": model, "inputs": shapes, "seconds": total, "kinds": kinds, "steps": listed})
         return
 
     marks: dict[str, str] = {}
@@ -53,7 +59,7 @@ def explain(
     ]  # fmt: skip
     headings = ["Step", "Kernel", "Kind", "Time", "µs", "Least", "Nodes"]
     print_wide_table(headings, rows, numbers=["Step", "Time", "µs", "Least"])
-    summary = {"inputs": shapes_line(feeds), "time": f"{total * 1e3:.3f} ms in {len(steps)} steps"}
+    summary = {"inputs": line, "time": f"{total * 1e3:.3f} ms in {len(steps)} steps"}
     summary["least"] = f"{sum(step.least_seconds for step in steps) * 1e3:.3f} ms, by its multiplies and its bytes"
     summary |= {kind: f"{share:.1%}" for kind, share in kinds.items()}
     summary |= {mark: remark for remark, mark in marks.items()}

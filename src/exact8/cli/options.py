@@ -19,6 +19,9 @@ FLOAT_MODEL_HELP = "A float .onnx file, or hf://OWNER/REPO/FILE."
 _SIDES = re.compile(r"(\d{1,9})(?:[x,](\d{1,9}))?")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+ModelOrFolder = Annotated[
+    str, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Or a language model's folder.", show_default=False)
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,10 +18,17 @@ from exact8.numerics import Array
 
 _UNWRAPPED = 100_000
 _GAP = "   "
+# Control characters but for tab and newline, and those that reorder a line or start one.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def printable_lines(text: str) -> str:
+    """For prose, which keeps its lines, its tabs, and the joiners and spaces of every script."""
+    return _CONTROLS.sub(lambda found: printable(found[0]), text)
 
 
 def error_lines(error: Exception) -> str:

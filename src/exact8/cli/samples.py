@@ -88,16 +88,16 @@ def _values(name: str, dtype: DType, shape: Shape, seed: str) -> Array:
         return np.ones(shape, dtype)
     if is_float(dtype):
         # A sum of four bytes is close to normal, and needs no library's logarithm.
-        return np.asarray((_random_bytes(seed, (4, *shape)).sum(0, np.float32) - 510) / np.float32(147.8))
+        return np.asarray((random_bytes(seed, (4, *shape)).sum(0, np.float32) - 510) / np.float32(147.8))
     if dtype.itemsize == 1:
-        return _random_bytes(seed, shape).view(dtype)
+        return random_bytes(seed, shape).view(dtype)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]), shape)
     is_token = any(word in name for word in ("ids", "token")) and not any(word in name for word in ("type", "segment"))
-    return np.asarray(1 + _random_bytes(seed, shape) % (_TOKENS - 1)) if is_token else np.zeros(shape, dtype)
+    return np.asarray(1 + random_bytes(seed, shape) % (_TOKENS - 1)) if is_token else np.zeros(shape, dtype)
 
 
-def _random_bytes(seed: str, shape: Shape) -> Array:
+def random_bytes(seed: str, shape: Shape) -> Array:
     stream = hashlib.shake_128(seed.encode(errors="replace")).digest(math.prod(shape))
     return np.frombuffer(stream, np.uint8).reshape(shape).copy()
 

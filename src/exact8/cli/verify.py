@@ -6,14 +6,16 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from exact8 import __version__
 from exact8.frontend.source import open_source
-from exact8.graph.same_bits import nodes_that_may_vary
+from exact8.graph.same_bits import has_whole_tensor_scales, nodes_that_may_vary
 from exact8.graph.seeds import rehearsal
 from exact8.hub import model_path
 from exact8.isa import available_isas, choose_isa
@@ -22,16 +24,24 @@ from exact8.quantizer.data import Preparation
 from exact8.runtime import resolve_threads
 from exact8.session import InferenceSession, read_source
 
-from .options import InputNames, Inputs, Json, Model, OutputNames, Seed, SizeOptions
+from .folders import LanguageFolder, Workload, language_folder, workload
+from .options import InputNames, Inputs, Json, ModelOrFolder, OutputNames, Seed, SizeOptions
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
 from .samples import given_or_generated
 
 _THREADS = (1, 2, 3)
 _HASH_DIGITS = 32
+_UNPROMISED = "the file has one dynamic scale for a whole tensor"
+_CUTS = {
+    (True, True): "the same logits at once, one by one and in a batch",
+    (True, False): f"the same logits here, but {_UNPROMISED}",
+    (False, True): "THE LOGITS DIFFER at once, one by one and in a batch",
+    (False, False): f"they change the logits, since {_UNPROMISED}",
+}
 
 
 def verify(
-    model: Model,
+    model: ModelOrFolder,
     inputs: Inputs = None,
     sizes: SizeOptions = None,
     seed: Seed = 0,
@@ -43,9 +53,17 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Print a hash of the outputs for each back end and thread count. The status is 1 if they differ."""
-    counts, path = [resolve_threads(count) for count in dict.fromkeys(threads or _THREADS)], model_path(model)
-    load = functools.partial(InferenceSession, path, inputs=input_names, outputs=output_names)
-    feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed, Preparation(path)).items()))
+    counts = [resolve_threads(count) for count in dict.fromkeys(threads or _THREADS)]
+    folder = language_folder(model, input_names, output_names)
+    path = folder.model_file if folder else model_path(model)
+    if folder:
+        work = workload(folder.load(1), inputs, sizes, seed, prompt=24, answer=8)
+        feeds, line = {name: np.array(tokens, np.int64) for name, tokens in work._asdict().items()}, str(work)
+        outputs: Callable[[int], Iterable[Array]] = functools.partial(_logits, folder, work)
+    else:
+        load = functools.partial(InferenceSession, path, inputs=input_names, outputs=output_names)
+        feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed, Preparation(path)).items()))
+        outputs, line = lambda count: load(threads=count).run(None, feeds), shapes_line(feeds)
     graph = read_source(open_source(path), input_names or (), output_names or ()).graph
     unpromised = [str(node) for node in nodes_that_may_vary(graph)]
     hashes: dict[tuple[str, int], str | None] = {}
@@ -54,22 +72,41 @@ def verify(
         with _back_end(isa):
             for count in counts:
                 with rehearsal():
-                    hashes[isa, count] = _hash(load(threads=count).run(None, feeds)) if is_sound else None
+                    hashes[isa, count] = _hash(outputs(count)) if is_sound else None
     agree, input_hash = len(set(hashes.values())) == 1, _hash(feeds.values())
+    cuts = {}
+    if folder:
+        cuts = {"cuts_agree": _cuts_agree(folder, work), "cuts_promised": not has_whole_tensor_scales(graph)}
+        agree &= cuts["cuts_agree"] or not cuts["cuts_promised"]
 
     if as_json:
         runs = [{"isa": isa, "threads": count, "hash": digest} for (isa, count), digest in hashes.items()]
         given = {"model": model, "version": __version__, "inputs": shapes_of(feeds), "input_hash": input_hash}
-        print_json(given | {"runs": runs, "agree": agree, "outside_promise": unpromised})
+        print_json(given | {"runs": runs, "agree": agree, "outside_promise": unpromised} | cuts)
     else:
-        print_fields({"version": __version__, "inputs": shapes_line(feeds), "input hash": input_hash})
+        print_fields({"version": __version__, "inputs": line, "input hash": input_hash})
         rows = [[*run, digest or "failed its self-test"] for run, digest in hashes.items()]
         print_table(["Back end", "Threads", "Output hash"], rows, numbers=["Threads"])
         caveat = f"another CPU may differ, since NumPy does the arithmetic of {', '.join(unpromised)}"
         result = "all runs agree" if agree else "THE RUNS DIFFER"
-        print_fields({"result": result, "promise": caveat if unpromised else "it covers every step"})
+        summary = {"result": result, "promise": caveat if unpromised else "it covers every step"}
+        print_fields(summary | ({"cuts": _CUTS[cuts["cuts_agree"], cuts["cuts_promised"]]} if cuts else {}))
     if not agree:
         raise typer.Exit(1)
+
+
+def _logits(folder: LanguageFolder, work: Workload, threads: int) -> list[Array]:
+    context = folder.load(threads).new_context()
+    return [context.feed(work.prompt), *(context.feed([token]) for token in work.answer)]
+
+
+def _cuts_agree(folder: LanguageFolder, work: Workload) -> bool:
+    model, tokens = folder.load(None), work.prompt + work.answer
+    single, first, second = (model.new_context() for _ in range(3))
+    results = [model.new_context().feed(tokens), deque((single.feed([token]) for token in tokens), maxlen=1)[0]]
+    first.feed(work.prompt)
+    results += model.feed_many([first, second], [work.answer, tokens])
+    return len({_hash([logits]) for logits in results}) == 1
 
 
 @contextlib.contextmanager

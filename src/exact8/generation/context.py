@@ -52,6 +52,10 @@ class Context:
         other._state = self._state = self._state._replace(shared_pages=len(self._state.pages))
         return other
 
+    def _explain(self, tokens: Sequence[int]) -> list[StepReport]:
+        """The steps of one pass that feeds these checked tokens. The context stays as it is."""
+        return self._decoder.explain(_piece(self._state.extended(self._decoder, tokens), tokens))
+
     __copy__ = copy
 
     def __deepcopy__(self, memo: object) -> Context:
@@ -86,11 +90,6 @@ def feed_together(decoder: Decoder, contexts: Sequence[Context], tokens: Sequenc
     for context, state in zip(contexts, states, strict=True):
         context._state = state
     return logits
-
-
-def explain_feeding(context: Context, tokens: Sequence[int]) -> list[StepReport]:
-    """It leaves the context as it is."""
-    return context._decoder.explain(_piece(context._state.extended(context._decoder, tokens), tokens))
 
 
 def _piece(state: _State, last_tokens: Sequence[int]) -> Piece:

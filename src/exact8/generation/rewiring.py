@@ -69,7 +69,7 @@ def rewire(graph: Graph, settings: Settings, isa: Isa) -> Rewired:
     sources = {given.tokens: inputs.tokens, given.positions: inputs.positions, given.mask: mask}
     nodes += [converted(source, name, ports[name].dtype) for name, source in sources.items() if name in ports]
     for port in pasts:
-        heads, depth = _past_sizes(port, settings)
+        heads, depth = settings.past_sizes(port.name, port.shape)
         place = {"heads": heads, "depth": depth, "offset": page_bytes}
         nodes.append(Node("exact8.CachedPast", port.name, [*extent, inputs.spans, inputs.pages], [port.name], place))
         page_bytes += heads * head_bytes(isa, depth)
@@ -104,16 +104,6 @@ def _check_ports(graph: Graph, settings: Settings) -> tuple[Port, list[Port]]:
     if unknown := [name for name in names if name not in known]:
         raise ModelError(f"its input {quoted(unknown[0])} is none of a decoder's tokens, mask, positions or past")
     return logits, pasts
-
-
-def _past_sizes(port: Port, settings: Settings) -> tuple[int, int]:
-    shape = (None,) * 4 if port.shape is None else port.shape
-    if len(shape) == 4:
-        heads = shape[1] if isinstance(shape[1], int) else settings.cache_heads
-        depth = shape[3] if isinstance(shape[3], int) else settings.head_size
-        if heads and depth:
-            return heads, depth
-    raise ModelError(f"its input {quoted(port.name)} is not [batch, heads, positions, features] with known sizes")
 
 
 def _vocabulary_size(logits: Port, settings: Settings) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exact8.graph.model import ModelError
+from exact8 import hub
+from exact8.graph.model import ModelError, quoted
 
 from .folder import ModelFolder
 
@@ -38,6 +40,16 @@ class Settings:
     end_tokens: tuple[int, ...]
     filename: str | None = None
     names: PortNames = PortNames()
+
+    def past_sizes(self, name: str, shape: Sequence[int | str | None] | None) -> tuple[int, int]:
+        """The heads and the features of an input that takes past keys or values."""
+        shape = (None,) * 4 if shape is None else shape
+        if len(shape) == 4:
+            heads = shape[1] if isinstance(shape[1], int) else self.cache_heads
+            depth = shape[3] if isinstance(shape[3], int) else self.head_size
+            if heads and depth:
+                return heads, depth
+        raise ModelError(f"its input {quoted(name)} is not [batch, heads, positions, features] with known sizes")
 
 
 class _Section:
@@ -71,6 +83,11 @@ class _Section:
             return value if isinstance(value, list) else [] if value is None else [value]
 
         return tuple(listed(self._checked(key, lambda x: all(type(n) is int for n in listed(x)), "token numbers")))
+
+
+def is_model_folder(location: str) -> bool:
+    is_folder = not hub.names_a_file(location) if hub.is_address(location) else os.path.isdir(location)
+    return is_folder and any(map(ModelFolder(location).find, (_GENAI, _TRANSFORMERS)))
 
 
 def read_settings(folder: ModelFolder) -> Settings:

@@ -17,11 +17,17 @@ _ONLY_SELECT = frozenset({"Compress", "NonZero", "TopK", "Unique"})
 _ONLY_COPY = frozenset({*CONTROL_FLOW, "TensorScatter"})
 _IN_FIXED_ORDER = frozenset({"Col2Im", "Det", "TfIdfVectorizer"})
 """These round each operation as IEEE 754 does, in one order, and return `with_plain_nans`."""
+_ONE_DYNAMIC_SCALE = frozenset({"DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"})
 
 
 def nodes_that_may_vary(graph: Graph) -> list[Node]:
     """Those that run in NumPy and may take some bits from the CPU, in any branch of a graph that is supported."""
     return [node for node in all_nodes(graph) if operator_of(node).host and not _is_exact(node)]
+
+
+def has_whole_tensor_scales(graph: Graph) -> bool:
+    """Whether a run takes a scale from all the rows of a tensor, so that each row's bits depend on the others."""
+    return any(node.op in _ONE_DYNAMIC_SCALE for node in all_nodes(graph))
 
 
 def _is_exact(node: Node) -> bool:
