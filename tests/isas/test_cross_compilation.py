@@ -20,6 +20,9 @@ from exact8.isa.selftest import _Exercise
 from exact8.jit import F16, F32, F64, I8, I32, I64, U8, compiler
 from exact8.jit.objects import undefined_symbols
 from exact8.kernels import bands, probes, together
+from exact8.kernels.blocks.layout import BlockLayout
+from exact8.kernels.blocks.lookup import LookUpBlocks
+from exact8.kernels.blocks.multipliers import FloatBlocks, IntegerBlocks
 from exact8.kernels.conv import depthwise, pooling
 from exact8.kernels.conv.line_pairs import DepthwiseLinePairs
 from exact8.kernels.conv.patches import CopyPatches, ListPatches
@@ -28,7 +31,7 @@ from exact8.kernels.formula import elementwise, stages
 from exact8.kernels.formula.in_registers import RegisterStage
 from exact8.kernels.formula.ranges import tracking_range
 from exact8.kernels.formula.terms import Term, accumulator, linearize
-from exact8.kernels.matmul import attention, centring, chains, corrections
+from exact8.kernels.matmul import attention, cached_attention, centring, chains, corrections
 from exact8.kernels.matmul.gemm import Gemm
 from exact8.kernels.matmul.multipliers import multiplier_for
 from exact8.kernels.matmul.multipliers.long_chains import ChainMultiplier
@@ -99,6 +102,12 @@ def every_kind(isa):
         yield multiplier.pack_step(View.of(weights), Ref(), Ref(), 1).kernel
         if dot.sums_in_int16:
             yield from (Gemm(ChainMultiplier(CorrectedMultiplier(isa, dot))), corrections.Trim(isa, dot))
+    nibbles, whole_bytes = BlockLayout(isa, 4, 32, "float16", F32), BlockLayout(isa, 8, 256, "bfloat16", U8)
+    yield from (Gemm(IntegerBlocks(isa, nibbles)), Gemm(IntegerBlocks(isa, whole_bytes)))
+    yield from (Gemm(FloatBlocks(isa, nibbles)), LookUpBlocks(isa, nibbles))
+    dot = cached_attention.cache_dot(isa, 64)
+    yield cached_attention.AppendToCache(isa, dot.channels, dot.channels)
+    yield cached_attention.CachedAttention(isa, dot, dot)
     if isa.word_dot:
         yield from (Winograd(isa, isa.word_dot, codes, 64, last) for codes, last in ((U8, 1), (I8, 2)))
     if has_long_chains(isa):

@@ -7,9 +7,11 @@ import hashlib
 
 import numpy as np
 import pytest
+import small_decoders
 from small_models import build
 
 import exact8
+from exact8.generation.sampling import Sampler
 from exact8.kernels import base
 
 HASHES = {
@@ -22,6 +24,15 @@ HASHES = {
     "speech-int8": "48a014307ade79792e02593a430d14af",
     "speech-float": "b695c92b0b6176bbcda032e8f45f22fa",
 }
+DECODER_HASHES = {
+    "genai-int4": "x",
+    "genai-int8": "x",
+    "optimum-float": "x",
+}
+
+
+def digest(arrays):
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:32]
 
 
 @pytest.mark.parametrize("name", HASHES)
@@ -29,8 +40,21 @@ def test_the_hash(isa, name, monkeypatch):
     monkeypatch.setattr(base, "_MIN_TASK_CYCLES", 1)  # Or such small steps would not be shared among threads.
     model, feeds = build(name)
     for threads in (1, 2, 3):
-        outputs = exact8.InferenceSession(model, threads=threads).run(None, feeds)
-        assert hashlib.sha256(b"".join(output.tobytes() for output in outputs)).hexdigest()[:32] == HASHES[name]
+        assert digest(exact8.InferenceSession(model, threads=threads).run(None, feeds)) == HASHES[name]
+
+
+@pytest.mark.parametrize("name", DECODER_HASHES)
+def test_a_decoder_has_the_hash(isa, name, monkeypatch, tmp_path):
+    """Of its logits and of the tokens that a seed draws from them. Each thread count cuts the prompt elsewhere."""
+    monkeypatch.setattr(base, "_MIN_TASK_CYCLES", 1)
+    prompt, sampler = small_decoders.tokens(0, 45), Sampler.of(temperature=1.5, top_k=200, top_p=0.95, seed=7)
+    for threads, cut in ((1, 44), (3, 10)):
+        context = exact8.LanguageModel(small_decoders.write(tmp_path, name), threads).new_context()
+        context.feed(prompt[:cut])
+        logits = [context.feed(prompt[cut:])]
+        for _ in range(4):
+            logits.append(context.feed([sampler.choose(logits[-1], len(context))]))
+        assert digest(logits) == DECODER_HASHES[name]
 
 
 @pytest.mark.parametrize("name", [name for name in HASHES if not name.startswith("speech")])  # That one has noise.
