@@ -1,6 +1,8 @@
-"""What every test shares: a kernel cache of its own, repeatable property tests and the back ends."""
+"""What every test shares: a kernel cache of its own, repeatable property tests, the back ends and the command."""
 
+import json
 import os
+import sys
 import tempfile
 
 import backends
@@ -38,3 +40,24 @@ def isa(request, monkeypatch):
     """Runs the test on each back end that this CPU has or can stand in for, and gives its name."""
     backends.use(request.param, monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Gives what a command printed, or with `fails` its error."""
+
+    from exact8.cli import main  # Slow to import under emulation.
+
+    def call(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["exact8", *line.split(" ")])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr().out
+        if fails:
+            assert (printed, stop.value.code[:15]) == ("", "exact8: error: ")
+            return stop.value.code
+        assert stop.value.code == 0
+        return json.loads(printed, parse_constant=pytest.fail) if "--json" in line else printed
+
+    return call

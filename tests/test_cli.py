@@ -1,8 +1,7 @@
-"""Every command but `demo`, through the entry point."""
+"""Every command but `demo` and those for language models, through the entry point."""
 
 import hashlib
 import importlib
-import json
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import small_decoders
 import tokenizers
 from onnx import numpy_helper
 from support import run_python
@@ -51,25 +51,6 @@ def files(tmp_path, monkeypatch):
     np.save("ids.npy", IDS)
     np.save("a=b.npy", MASK)
     np.savez("both.npz", mask=MASK, input_ids=IDS)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Gives what a command printed, or with `fails` its error."""
-
-    def call(line, fails=False):
-        monkeypatch.setattr(sys, "argv", ["exact8", *line.split(" ")])
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr().out
-        if fails:
-            assert (printed, stop.value.code[:15]) == ("", "exact8: error: ")
-            return stop.value.code
-        assert stop.value.code == 0
-        return json.loads(printed, parse_constant=pytest.fail) if "--json" in line else printed
-
-    return call
 
 
 @pytest.mark.parametrize(
@@ -314,6 +295,8 @@ def hub(monkeypatch):
 
     def hf_hub_download(repository, file, revision, repo_type):
         asked.append((repository if repo_type == "model" else f"{repo_type}s/{repository}", file, revision))
+        if not Path("remote", file).exists():
+            raise type("EntryNotFoundError", (Exception,), {})("404")
         data = Path("remote", file).read_bytes()
         name = hashlib.sha256(data).hexdigest()
         path, blob = Path("models--owner--repo/snapshots/c0ffee", file), Path("blobs", name[:2], name)
@@ -334,6 +317,13 @@ def test_hub_model_comes_with_the_data_of_its_commit(command, hub):
     (summary,) = command("run hf://owner/repo@v1/onnx/m.onnx both.npz --json")["outputs"]
     assert summary["first"] == EXPECTED.ravel().tolist()
     assert hub == [("owner/repo", "onnx/m.onnx", "v1"), ("owner/repo", "onnx/m.data", "c0ffee")]
+
+
+@pytest.mark.parametrize("address", ["owner/repo", "owner/repo@v1/", "owner/repo/onnx", "owner/repo/onnx/model.onnx"])
+def test_a_language_model_on_the_hub(command, hub_client, address):
+    wanted = exact8.LanguageModel(small_decoders.write(Path("remote"), "optimum-float")).generate("a", max_tokens=5)
+    Path("remote/model.onnx").rename("remote/onnx/model.onnx")
+    assert command(f"generate hf://{address} a --max-tokens 5 --json")["text"] == wanted.read()
 
 
 @pytest.fixture(params=["with its parser", "of an older release"])

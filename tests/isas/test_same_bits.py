@@ -25,9 +25,9 @@ HASHES = {
     "speech-float": "b695c92b0b6176bbcda032e8f45f22fa",
 }
 DECODER_HASHES = {
-    "genai-int4": "x",
-    "genai-int8": "x",
-    "optimum-float": "x",
+    "genai-int4": "9af2f8d62f2862c367ab37ed084aea52",
+    "genai-int8": "7d63b309d1fd6093c25f4c24eda951b3",
+    "optimum-float": "e37334703b2dfa5cfe286a343291f3de",
 }
 
 

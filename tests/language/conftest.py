@@ -4,6 +4,7 @@ import pytest
 import small_decoders
 
 import exact8
+from exact8.generation.sampling import Sampler
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +27,20 @@ def model(load):
 def folder(tmp_path):
     """One that a test may change."""
     return small_decoders.write(tmp_path / "model", "genai-int4")
+
+
+@pytest.fixture
+def says(monkeypatch):
+    """Dictates the next answers, as tokens. An exception among them is raised."""
+
+    def dictate(*answers):
+        script = iter([token for answer in answers for token in (*answer, small_decoders.END)])
+
+        def choose(self, logits, position):
+            if isinstance(token := next(script), BaseException):
+                raise token
+            return token
+
+        monkeypatch.setattr(Sampler, "choose", choose)
+
+    return dictate

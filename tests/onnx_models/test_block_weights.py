@@ -141,7 +141,9 @@ CODES = [ml_dtypes.int4, ml_dtypes.uint4, np.int8, U8]
 
 
 @pytest.mark.parametrize("dtype", CODES)
-@pytest.mark.parametrize(("axis", "block", "stays_packed"), [(0, 32, True), (0, 200, True), (0, 5, False), (1, 16, False)])
+@pytest.mark.parametrize(
+    ("axis", "block", "stays_packed"), [(0, 32, True), (0, 200, True), (0, 5, False), (1, 16, False)]
+)
 def test_standard_blocks_before_a_matmul(dtype, axis, block, stays_packed):
     rng = np.random.default_rng(0)
     (tensors, reals), x = blocked(rng, dtype, (75, 33), axis, block), floats(rng, 4, 75)
