@@ -84,7 +84,7 @@ class Decoder:
         """Appends each piece to its cache, and gives the logits after its last token. None is empty."""
         results: dict[int, Array] = {}
         for parts in self._passes(pieces):
-            (logits,) = self._engine.run(self._feeds(list(parts.values())))
+            (logits,) = self._run(list(parts.values()))
             if logits.shape != (1, len(parts), self.vocabulary_size):
                 raise ModelError(f"the logits have shape {logits.shape}, for a vocabulary of {self.vocabulary_size}")
             results.update(zip(parts, logits[0], strict=True))
@@ -93,11 +93,15 @@ class Decoder:
     def streamed_bytes(self, position: int) -> int:
         """What the token at this position reads of the weights and the cache."""
         timeline = Timeline()
-        self._engine.run(self._feeds([Piece([self.new_page()], 0, [0])]), None, timeline)
+        self._run([Piece([self.new_page()], 0, [0])], timeline)
         return sum(work.weight_bytes for _, work, _ in timeline.steps) + self.page_bytes // PAGE * position
 
     def explain(self, piece: Piece) -> list[StepReport]:
         return self._engine.explain(self._feeds([piece]))
+
+    def _run(self, pieces: Sequence[Piece], timeline: Timeline | None = None) -> list[Array]:
+        """The feeds have only the pages' addresses, so `pieces` keeps them alive."""
+        return self._engine.run(self._feeds(pieces), None, timeline)
 
     def _passes(self, pieces: Sequence[Piece]) -> Iterator[dict[int, Piece]]:
         """Parts of the pieces, by their index."""
