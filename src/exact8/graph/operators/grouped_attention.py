@@ -75,7 +75,13 @@ def group_query_attention(
         lengths = _lengths(seqlens_k, query_seqlens, batch, tokens, total)
         positions = _positions(lengths, position_ids, tokens, total)
     if do_rotary and cos_cache and sin_cache:
-        queries, keys = rotated_at(positions, [queries, keys], cos_cache, sin_cache, rotary_interleaved)
+        rotation = cos_cache, sin_cache, rotary_interleaved
+        if key or q_norm_weight:
+            queries, keys = rotated_at(positions, [queries, keys], *rotation)
+        else:  # They adjoin, which halves the steps.
+            adjoining = by_head(query, num_heads + 2 * kv_num_heads).along(1, slice(num_heads + kv_num_heads))
+            (both,) = rotated_at(positions, [adjoining], *rotation)
+            queries, keys = both.along(1, slice(num_heads)), both.along(1, slice(num_heads, None))
 
     last: Tensor | None = None
     if isinstance(past_key, CachedPast) and isinstance(past_value, CachedPast):

@@ -9,6 +9,7 @@ import numpy as np
 from ..registry import needs, operator
 from ..tracing import movement
 from ..tracing.tensor import FLOAT32, INT64, Tensor, apply, broadcast_shapes, require
+from ..tracing.trace import Trace
 from .attention import by_head, heads_joined
 from .elementwise import function
 from .indexing import counting
@@ -61,9 +62,12 @@ def rotated_at(
     require(FLOAT32, cos_cache, sin_cache)
     if cos_cache.rank != 2 or sin_cache.shape != cos_cache.shape:
         raise ValueError(f"caches of shapes {cos_cache.shape} and {sin_cache.shape} must be matrices of one shape")
-    positions = positions.reshape((positions.shape[0], 1, positions.shape[1]))
-    cos, sin = (movement.gather(cache, positions, 0) for cache in (cos_cache, sin_cache))
+    cos, sin = (Trace.current().shared(_rows_at, cache, positions) for cache in (cos_cache, sin_cache))
     return [_rotated(x, cos, sin, interleaved, positions_first=False) for x in parts]
+
+
+def _rows_at(cache: Tensor, positions: Tensor) -> Tensor:
+    return movement.gather(cache, positions.reshape((positions.shape[0], 1, positions.shape[1])), 0)
 
 
 def rotated_as_neox(queries: Tensor, keys: Tensor, first_position: int, width: int) -> list[Tensor]:

@@ -45,6 +45,7 @@ class Trace(Form):
         self.unguarded_layouts: set[int] = set()
         """The buffers that fixed sizes might lay out in another order."""
         self._followed = 0
+        self._shared: dict[tuple[int, ...], tuple[Any, object]] = {}
 
     @staticmethod
     def current() -> Trace:
@@ -68,6 +69,13 @@ class Trace(Form):
                 unguarded.update([result.buffer for result in operation.writes()])
         self._followed = len(self.operations)
         return ref.buffer in unguarded
+
+    def shared(self, function: Callable[..., T], *arguments: object) -> T:
+        """Traced once in this plan for these very objects."""
+        if (key := tuple(map(id, (function, *arguments)))) not in self._shared:
+            self._shared[key] = function(*arguments), arguments  # Held, so that their ids stay theirs.
+        result: T = self._shared[key][0]
+        return result
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Computed once for the model. The key must cover everything that the result depends on."""

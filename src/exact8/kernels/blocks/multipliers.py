@@ -171,7 +171,7 @@ class IntegerBlocks(BlockMultiplier):
 
     def _add_block(self, tile: list[list[Var]], rows: list[Pointer], block: Pointer, fetch: Fetch) -> None:
         layout, dot = self.layout, self.isa.block_dot(self.layout.bits)
-        span, unrolled = min(layout.block, dot.SPAN) // GROUP, 4 if len(rows) <= 2 else 1
+        span, unrolled = min(layout.block, dot.SPAN) // GROUP, 4 if len(rows) <= 2 else 2
         groups = layout.block // GROUP
         for first in repeat(0, groups, span) if groups > span else [0]:
             running = [[Var(dot.begin(sums.get())) for sums in line] for line in tile]
