@@ -1,6 +1,6 @@
 """Regenerates the tables of docs/performance.md and the README's chart.
 
-    python benchmarks/report.py --images DIR --sentences TSV [TABLE ...]
+    python benchmarks/report.py --images DIR --sentences TSV --llama-cpp DIR [TABLE ...]
 
 Each table stands between two markers in the page, and is whatever its benchmark prints. Run it on an idle machine.
 """
@@ -16,9 +16,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/speed.svg"
 COMMANDS = {
-    **{name: ["models.py", name, "IMAGES", "SENTENCES"] for name in ("peers", "floats", "footprint")},
-    **{name: [f"{name}.py", "SENTENCES"] for name in ("unseen", "dropin")},
+    **{name: ["models.py", name, "--images", "--sentences"] for name in ("peers", "floats", "footprint")},
+    **{name: [f"{name}.py", "--sentences"] for name in ("unseen", "dropin")},
+    "language": ["language.py", "speed", "--sentences", "--llama-cpp"],
+    "divergence": ["language.py", "accuracy", "--sentences"],
+    "language-footprint": ["language.py", "footprint", "--sentences"],
 }
+"""Each option is passed on with its value."""
 
 
 def replace_atomically(path: Path, text: str) -> None:
@@ -58,15 +62,19 @@ def chart(cpu: str, table: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"by default all of: {', '.join(COMMANDS)}")
-    parser.add_argument("--images", required=True, help="a folder of photographs")
-    parser.add_argument("--sentences", required=True, help="the SST-2 validation set")
+    parser.add_argument("--images", help="a folder of photographs")
+    parser.add_argument("--sentences", help="the SST-2 validation set")
+    parser.add_argument("--llama-cpp", help="llama.cpp's source, with a native build in its folder `build`")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(COMMANDS):
         parser.error(f"no such table: {', '.join(sorted(unknown))}")
-    data = {"IMAGES": ["--images", options.images], "SENTENCES": ["--sentences", options.sentences]}
-    for name in options.tables or COMMANDS:
+    values = {"--images": options.images, "--sentences": options.sentences, "--llama-cpp": options.llama_cpp}
+    names = options.tables or COMMANDS
+    if missing := [flag for flag in values if not values[flag] and any(flag in COMMANDS[name] for name in names)]:
+        parser.error(f"these tables need {' and '.join(missing)}")
+    for name in names:
         script, *words = COMMANDS[name]
-        arguments = [part for word in words for part in data.get(word, [word])]
+        arguments = [f"{word}={values[word]}" if word in values else word for word in words]
         printed = subprocess.check_output([sys.executable, HERE / script, *arguments], text=True)
         print(printed, flush=True)
         cpu, _, tables = printed.strip().partition("\n\n")
