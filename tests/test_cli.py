@@ -324,6 +324,7 @@ def test_a_language_model_on_the_hub(command, hub_client, address):
     wanted = exact8.LanguageModel(small_decoders.write(Path("remote"), "optimum-float")).generate("a", max_tokens=5)
     Path("remote/model.onnx").rename("remote/onnx/model.onnx")
     assert command(f"generate hf://{address} a --max-tokens 5 --json")["text"] == wanted.read()
+    assert "there is no file" in command("generate hf://owner/repo/onnx/other.onnx a", fails=True)
 
 
 @pytest.fixture(params=["with its parser", "of an older release"])

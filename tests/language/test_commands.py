@@ -4,6 +4,7 @@ import io
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import small_decoders
 
@@ -59,6 +60,23 @@ def test_verify_also_cuts_the_tokens_in_several_ways(command, name, is_promised)
     small_decoders.write(Path(name), name)
     report = command(f"verify {name} --threads 2 --json")
     assert (report["agree"], report["cuts_agree"], report["cuts_promised"]) == (True, is_promised, is_promised)
+
+
+def test_verify_excuses_angles_that_depend_on_the_length(command):
+    graph = (model := onnx.load("model/model.onnx")).graph
+    at, attention = next((at, node) for at, node in enumerate(graph.node) if node.op_type == "GroupQueryAttention")
+    total, cosines, sines = attention.input[6:]
+    graph.initializer.append(onnx.helper.make_tensor("limit", onnx.TensorProto.INT32, [], [28]))
+    graph.node.insert(at, onnx.helper.make_node("Where", ["is_long", sines, cosines], ["chosen"]))
+    graph.node.insert(at, onnx.helper.make_node("Greater", [total, "limit"], ["is_long"]))
+    attention.input[7] = "chosen"
+    onnx.save(model, "model/model.onnx")
+    assert "they change the logits, since the file's rotary angles" in command("verify model --threads 1")
+
+
+def test_chat_needs_standard_input(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "standard input" in command("chat model", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_loading_reports_its_progress(folder):
     [
         ("tokenizer.json", None, "tokenizer.json is missing"),
         ("tokenizer.json", "{}", "tokenizer.json is damaged"),
+        ("tokenizer.json", '{"normalizer": {"type": "Precompiled", "precompiled_charsmap": null}}', "json is damaged"),
         ("tokenizer_config.json", "[]", "tokenizer_config.json is damaged: it is not a JSON object"),
         ("tokenizer_config.json", "{}", "has no chat template"),
         ("model.onnx", None, "has no 'model.onnx': export"),
@@ -89,6 +90,7 @@ def test_positions_past_the_files_own_table_are_an_error(folder):
 def test_a_template_has_what_transformers_gives_it(folder):
     template = """{% for m in messages %}
         {% if loop.index > 1 %}{% break %}{% endif %}
+        {% if tools is not none or documents is not none %}?{% endif %}
         {% generation %}{{ bos_token }}{{ m | tojson }}{{ strftime_now("%%") }}{% endgeneration %}
     {% endfor %}"""
     named = [{"name": "tools", "template": ""}, {"name": "default", "template": template}]
@@ -107,6 +109,8 @@ def test_a_template_has_what_transformers_gives_it(folder):
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "1,000,000 steps"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ 'x' * 10**10 }}", "67,108,864 characters"),
+        ("{% macro f(s) %}{{ f(s ~ s) }}{% endmacro %}{{ f('x') }}", "67,108,864 characters"),
+        ("{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = [n.s, n.s] | join %}{% endfor %}", "864"),
         ("{{ 9**99999999 }}", "4096 bits"),
     ],
 )

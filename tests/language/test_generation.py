@@ -1,5 +1,8 @@
 """From logits to text: sampling, stopping, whole characters, and prompts that share a pass or a context."""
 
+import contextlib
+import json
+
 import numpy as np
 import pytest
 from small_decoders import CONTEXT, END, PROMISED, START, tokens
@@ -7,6 +10,7 @@ from small_decoders import CONTEXT, END, PROMISED, START, tokens
 import exact8
 from exact8.generation.decoder import Decoder
 from exact8.generation.sampling import Sampler
+from exact8.generation.text import TextStream
 
 
 @pytest.fixture
@@ -46,7 +50,7 @@ def test_without_a_seed_texts_differ(model):
     [
         ({}, [2, 8, 1, 0, 4, 1]),
         ({"temperature": 0.5}, [4, 64, 1, 0, 16, 1]),
-        ({"top_k": 2}, [0, 8, 0, 0, 4, 0]),
+        ({"top_k": np.uint8(2)}, [0, 8, 0, 0, 4, 0]),
         ({"top_k": 4}, [2, 8, 1, 0, 4, 0]),
         ({"top_k": 99, "top_p": 0.8}, [2, 8, 0, 0, 4, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 8, 0, 0, 0, 0]),
@@ -84,6 +88,57 @@ def test_pieces_are_whole_characters_and_end_before_a_stop(model, says, answer, 
     says(answer)
     generation = model.generate("語", **options)
     assert (list(generation), generation.finish_reason, generation.text) == (pieces, reason, "".join(pieces))
+
+
+def fall_back_to_bytes(folder):
+    """As Llama's and Gemma's tokenizers do. They also drop a space at the start of a text."""
+    file, own = folder / "tokenizer.json", {chr(byte): byte for byte in range(97, 123)} | {"_": 32}
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256) if byte not in own.values()} | own
+    steps = [
+        {"type": "Replace", "pattern": {"String": "_"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    changes = {
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "decoder": {"type": "Sequence", "decoders": steps},
+    }
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_an_answer_continues_its_prompt_from_any_byte(folder, says, falls_back):
+    if falls_back:
+        fall_back_to_bytes(folder)
+    model, text = exact8.LanguageModel(folder, 1), "a 日本🙂\n語\ufffdx é\n🙂🙂 ok"
+    for cut in range(1, len(data := text.encode())):
+        says(data[cut:])
+        answer = model.generate(list(data[:cut])).read()
+        # A part of U+FFFD already reads as U+FFFD, so it may count as the prompt's.
+        assert text in [data[:cut].decode(errors=errors) + answer for errors in ("ignore", "replace")], cut
+    says("語語".encode())
+    assert model.generate("a", max_tokens=4).read() == "語\ufffd"
+
+
+@pytest.mark.parametrize("method", ["add", "finish"])
+def test_an_answer_resumes_after_ctrl_c_in_any_step(model, monkeypatch, method):
+    wanted, original, calls = model.generate("a", max_tokens=9, seed=3), getattr(TextStream, method), []
+    wanted.read()
+
+    def interrupted(*arguments):
+        calls.append(result := original(*arguments))
+        if len(calls) % 2:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(TextStream, method, interrupted)
+    generation = model.generate("a", max_tokens=9, seed=3)
+    while not generation.finish_reason:
+        with contextlib.suppress(KeyboardInterrupt):
+            generation.read()
+    assert calls
+    assert (generation.text, generation.tokens) == (wanted.text, wanted.tokens)
 
 
 def test_an_answer_ends_where_the_context_does(model, says):

@@ -68,6 +68,8 @@ def chat(
     threads: Threads = None,
 ) -> None:
     """Talk to a language model, a line at a time. Ctrl-C stops an answer, /reset starts afresh and Ctrl-D ends."""
+    if sys.stdin is None:
+        raise ValueError("chat reads its messages from standard input, which is closed")
     loaded = _load(model, threads, answer)
     loaded._template.check_present()
     opening = [] if system is None else [{"role": "system", "content": system}]

@@ -15,7 +15,8 @@ import typer
 
 from exact8 import __version__
 from exact8.frontend.source import open_source
-from exact8.graph.same_bits import has_whole_tensor_scales, nodes_that_may_vary
+from exact8.graph.model import Graph
+from exact8.graph.same_bits import has_switching_angles, has_whole_tensor_scales, nodes_that_may_vary
 from exact8.graph.seeds import rehearsal
 from exact8.hub import model_path
 from exact8.isa import available_isas, choose_isa
@@ -31,13 +32,6 @@ from .samples import given_or_generated
 
 _THREADS = (1, 2, 3)
 _HASH_DIGITS = 32
-_UNPROMISED = "the file has one dynamic scale for a whole tensor"
-_CUTS = {
-    (True, True): "the same logits at once, one by one and in a batch",
-    (True, False): f"the same logits here, but {_UNPROMISED}",
-    (False, True): "THE LOGITS DIFFER at once, one by one and in a batch",
-    (False, False): f"they change the logits, since {_UNPROMISED}",
-}
 
 
 def verify(
@@ -74,9 +68,9 @@ def verify(
                 with rehearsal():
                     hashes[isa, count] = _hash(outputs(count)) if is_sound else None
     agree, input_hash = len(set(hashes.values())) == 1, _hash(feeds.values())
-    cuts = {}
+    cuts, exemption = {}, _exemption(graph)
     if folder:
-        cuts = {"cuts_agree": _cuts_agree(folder, work), "cuts_promised": not has_whole_tensor_scales(graph)}
+        cuts = {"cuts_agree": _cuts_agree(folder, work), "cuts_promised": not exemption}
         agree &= cuts["cuts_agree"] or not cuts["cuts_promised"]
 
     if as_json:
@@ -90,7 +84,7 @@ def verify(
         caveat = f"another CPU may differ, since NumPy does the arithmetic of {', '.join(unpromised)}"
         result = "all runs agree" if agree else "THE RUNS DIFFER"
         summary = {"result": result, "promise": caveat if unpromised else "it covers every step"}
-        print_fields(summary | ({"cuts": _CUTS[cuts["cuts_agree"], cuts["cuts_promised"]]} if cuts else {}))
+        print_fields(summary | ({"cuts": _cuts_line(cuts["cuts_agree"], exemption)} if cuts else {}))
     if not agree:
         raise typer.Exit(1)
 
@@ -107,6 +101,19 @@ def _cuts_agree(folder: LanguageFolder, work: Workload) -> bool:
     first.feed(work.prompt)
     results += model.feed_many([first, second], [work.answer, tokens])
     return len({_hash([logits]) for logits in results}) == 1
+
+
+def _exemption(graph: Graph) -> str | None:
+    """Why a language model's logits may depend on how its tokens are cut."""
+    if has_whole_tensor_scales(graph):
+        return "the file has one dynamic scale for a whole tensor"
+    return "the file's rotary angles depend on the length" if has_switching_angles(graph) else None
+
+
+def _cuts_line(agree: bool, exemption: str | None) -> str:
+    if exemption:
+        return f"the same logits here, but {exemption}" if agree else f"they change the logits, since {exemption}"
+    return f"{'the same logits' if agree else 'THE LOGITS DIFFER'} at once, one by one and in a batch"
 
 
 @contextlib.contextmanager

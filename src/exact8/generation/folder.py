@@ -70,6 +70,8 @@ class ModelFolder:
         others = [] if self._is_remote else sorted(Path(self._root).glob("*.[oO][nN][nN][xX]"))
         if len(others) == 1 and names is _USUAL_MODELS:
             return others[0]
+        if self._chosen:
+            raise ModelError(f"there is no file {self.label}")
         advice = "pass the path of one of its .onnx files" if others else _EXPORT_ADVICE
         raise ModelError(f"{self.label} has no {quoted(names[0])}: {advice}")
 

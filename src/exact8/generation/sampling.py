@@ -43,9 +43,8 @@ class Sampler:
             raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
         if seed is not None and not 0 <= whole_number("seed", seed) < _SEEDS:
             raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
-        return Sampler(
-            float(temperature), top_k, float(top_p or 1), secrets.randbelow(_SEEDS) if seed is None else int(seed)
-        )
+        seed = secrets.randbelow(_SEEDS) if seed is None else int(seed)
+        return Sampler(float(temperature), None if top_k is None else int(top_k), float(top_p or 1), seed)
 
     def choose(self, logits: Array, position: int) -> int:
         """The token at this position of a text. Among equal logits, lower tokens rank first."""

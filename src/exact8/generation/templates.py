@@ -16,7 +16,7 @@ MAX_TEMPLATE_CHARACTERS = 1 << 20
 MAX_STEPS = 1_000_000
 """Turns of loops and calls, in one rendering."""
 MAX_CHARACTERS = 1 << 26
-"""Of its result, and of anything that it repeats or joins with an operator."""
+"""Of its result, and of anything that it stores, or repeats or joins with an operator."""
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -45,7 +45,7 @@ class ChatTemplate:
         try:
             pieces, length = [], 0
             for piece in _compiled(str(self._source)).generate(
-                self.special_tokens, messages=messages, add_generation_prompt=True
+                self.special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
             ):
                 pieces.append(piece)
                 length += len(piece)
@@ -88,6 +88,12 @@ def _checked(messages: Messages) -> list[dict[str, Any]]:
 def _check_length(length: int) -> None:
     if length > MAX_CHARACTERS:
         raise ValueError(f"it passed the limit of {MAX_CHARACTERS:,} characters")
+
+
+def _bounded(value: object) -> object:
+    if isinstance(value, str | list | tuple):
+        _check_length(len(value))
+    return value
 
 
 def _refuse(message: str) -> NoReturn:
@@ -135,13 +141,21 @@ def _compiled(source: str) -> Any:
             return super().call_binop(context, operator, left, right)
 
     environment = Budgeted(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation])
-    environment.filters.update(counted=counted, tojson=_to_json)
+    environment.filters.update(bounded=_bounded, counted=counted, tojson=_to_json)
     environment.globals.update(
         raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
     )
+
+    def through(name: str, value: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno, environment=environment)
+
     tree = environment.parse(source)
-    for each in list(tree.find_all(nodes.For)):
-        each.iter = nodes.Filter(each.iter, "counted", [], [], None, None, lineno=each.lineno, environment=environment)
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = through("counted", loop.iter)
+    for assignment in list(tree.find_all(nodes.Assign)):
+        assignment.node = through("bounded", assignment.node)
+    for joining in list(tree.find_all(nodes.Concat)):
+        joining.nodes = [through("bounded", part) for part in joining.nodes]
     return environment.from_string(tree)
 
 

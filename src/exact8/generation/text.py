@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from exact8.extras import optional_module
@@ -17,7 +18,8 @@ MAX_TOKEN_CHARACTERS = 256
 
 _FILE = "tokenizer.json"
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_LEAD_TOKENS = 4
+_LEAD_TOKENS = 8
+_CHARACTER_BYTES = 4
 
 
 class Tokenizer:
@@ -33,10 +35,8 @@ class Tokenizer:
     def _tokenizer(self) -> Any:
         if (data := self._data) is not None:
             library = optional_module("tokenizers", "tokenizers", "chat", "a language model's text")
-            try:
+            with _failing_as(lambda why: self._folder.error(_FILE, f"is damaged, or not UTF-8: {why}")):
                 tokenizer = library.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
-            except Exception as error:  # The library raises Exception itself.
-                raise self._folder.error(_FILE, f"is damaged, or not UTF-8: {quoted(str(error))}") from None
             tokenizer.no_padding()
             tokenizer.no_truncation()
             self._parsed, self._data = tokenizer, None
@@ -49,48 +49,87 @@ class Tokenizer:
             raise TypeError(f"text must be a str, not {type(text).__name__}")
         if len(text) > MAX_TOKEN_CHARACTERS * self._context_length:
             raise ValueError(f"{len(text):,} characters do not fit in the model's context of {self._context_length:,}")
-        text.encode()  # Names a lone surrogate, which the library reports as a wrong type.
-        tokenizer = self._tokenizer
         try:
+            text.encode()
+        except UnicodeEncodeError as error:  # The library would report a wrong type.
+            raise ValueError(f"the text has surrogates, such as {text[error.start]!a}: was it UTF-8?") from None
+        tokenizer = self._tokenizer
+        with _failing_as(lambda why: ValueError(f"{_FILE} cannot tokenize the text: {why}")):
             return list(tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids)
-        except Exception as error:
-            raise ValueError(f"the text cannot be tokenized: {error}") from None
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+        tokenizer = self._tokenizer
+        with _failing_as(lambda why: ValueError(f"{_FILE} cannot decode the tokens: {why}")):
+            return str(tokenizer.decode(list(tokens), skip_special_tokens=True))
 
     def number_of(self, token: str) -> int | None:
         number: int | None = self._tokenizer.token_to_id(token)
         return number
 
 
+@contextlib.contextmanager
+def _failing_as(error_for: Callable[[str], Exception]) -> Iterator[None]:
+    """The library raises Exception itself, and for a panic a BaseException that cannot be imported."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise error_for(quoted(str(error))) from None
+
+
 class TextStream:
-    """Turns tokens into whole characters as they come. It holds back what may be the start of a stop string."""
+    """Turns tokens into whole characters as they come. It holds back what may be the start of a stop string.
+
+    Its members are replaced and never changed, so a shallow copy is independent.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        """Some tokenizers drop a space at the start of a text, so each token is decoded after a few earlier ones."""
         self._tokenizer, self._stops, self._held = tokenizer, stops, ""
-        self._window = list(prompt[-_LEAD_TOKENS:])
-        self._taken = len(tokenizer.decode(self._window).rstrip(_INCOMPLETE))
-        self._lead = len(self._window)
+        self._continue_from(tuple(prompt[-_LEAD_TOKENS - _CHARACTER_BYTES :]))
         self.is_stopped = False
 
     def add(self, token: int) -> str:
-        self._window.append(token)
-        decoded = self._tokenizer.decode(self._window)
-        whole = decoded.rstrip(_INCOMPLETE)
-        new, self._taken = whole[self._taken :], max(self._taken, len(whole))
-        if new and whole == decoded:
-            self._window = self._window[self._lead :]
-            self._lead, self._taken = len(self._window), len(self._tokenizer.decode(self._window))
-        return self._before_stop(self._held + new)
+        self._pending += (token,)
+        decoded, new = self._decoded()
+        whole = new.rstrip(_INCOMPLETE)
+        if whole and whole == new:
+            self._continue_from(self._lead + self._pending)
+        elif whole:
+            self._given = decoded.rstrip(_INCOMPLETE)
+        return self._before_stop(self._held + whole)
 
     def finish(self) -> str:
         """What was held back. Bytes that make no character become U+FFFD."""
         if self.is_stopped:
             return ""
-        rest = self._tokenizer.decode(self._window)[self._taken :] if len(self._window) > self._lead else ""
-        return self._before_stop(self._held + rest) + self._held
+        return self._before_stop(self._held + self._decoded()[1]) + self._held
+
+    def _continue_from(self, tokens: tuple[int, ...]) -> None:
+        """Some tokenizers drop a space at the start of a text, so new tokens are decoded after a few earlier ones.
+
+        Those start with a whole character: one stray byte can turn a whole run of byte tokens into U+FFFD.
+        """
+        decode = self._tokenizer.decode
+        self._lead: tuple[int, ...] = ()
+        self._pending: tuple[int, ...] = ()
+        self._given = ""
+        for end in range(len(tokens), len(tokens) - _CHARACTER_BYTES, -1):
+            for start in reversed(range(max(end - _LEAD_TOKENS, 0), end)):
+                if (text := decode(tokens[start:end])) and _INCOMPLETE not in text:
+                    self._lead, with_rest = tokens[start:], decode(tokens[start:])
+                    self._given = with_rest if with_rest.startswith(text) else text
+                    return
+
+    def _decoded(self) -> tuple[str, str]:
+        """The text of the lead and what is pending, and the part of it that has not been given."""
+        decoded = self._tokenizer.decode(self._lead + self._pending)
+        if not decoded.startswith(self._given.rstrip(_INCOMPLETE)):  # A stray byte has spoiled the lead's.
+            return decoded, self._tokenizer.decode(self._pending)
+        given = self._given
+        while not decoded.startswith(given):  # The prompt's last character has been completed.
+            given = given[:-1]
+        return decoded, decoded[len(given) :]
 
     def _before_stop(self, text: str) -> str:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -18,6 +18,12 @@ _ONLY_COPY = frozenset({*CONTROL_FLOW, "TensorScatter"})
 _IN_FIXED_ORDER = frozenset({"Col2Im", "Det", "TfIdfVectorizer"})
 """These round each operation as IEEE 754 does, in one order, and return `with_plain_nans`."""
 _ONE_DYNAMIC_SCALE = frozenset({"DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"})
+_ANGLE_INPUTS = {
+    "Cos": 0,
+    "RotaryEmbedding": 1,
+    "com.microsoft.RotaryEmbedding": 2,
+    "com.microsoft.GroupQueryAttention": 7,
+}
 
 
 def nodes_that_may_vary(graph: Graph) -> list[Node]:
@@ -28,6 +34,19 @@ def nodes_that_may_vary(graph: Graph) -> list[Node]:
 def has_whole_tensor_scales(graph: Graph) -> bool:
     """Whether a run takes a scale from all the rows of a tensor, so that each row's bits depend on the others."""
     return any(node.op in _ONE_DYNAMIC_SCALE for node in all_nodes(graph))
+
+
+def has_switching_angles(graph: Graph) -> bool:
+    """Whether a comparison chooses the rotary angles, as in models that take other ones for a long text."""
+    feeding: set[str] = set()
+    for node in reversed(graph.nodes):
+        if node.op in _ANGLE_INPUTS:
+            feeding.update(filter(None, node.inputs[_ANGLE_INPUTS[node.op] :][:1]))
+        if node.op != "Shape" and not feeding.isdisjoint(node.outputs):
+            if node.op == "Greater":
+                return True
+            feeding.update(filter(None, node.inputs))
+    return False
 
 
 def _is_exact(node: Node) -> bool:
