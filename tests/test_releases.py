@@ -132,7 +132,9 @@ def test_pickles_hold_only_public_names(objects):
 def test_every_public_class_is_among_the_recorded_objects(objects):
     classes = {name for name, thing in PUBLIC.items() if isinstance(thing, type)}
     missing = classes - names_in(pickle.dumps(list(objects.values()), 3))
-    refuse_pickling = {("exact8", name) for name in ("IOBinding", "Layer", "OrtValue")}
+    refuse_pickling = {
+        ("exact8", name) for name in ("Context", "Generation", "IOBinding", "LanguageModel", "Layer", "OrtValue")
+    }
     assert missing == refuse_pickling | {("exact8.tf", "Operation"), ("exact8.tf", "Output")}
 
 

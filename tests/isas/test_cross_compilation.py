@@ -60,6 +60,9 @@ TARGETS = [
 
 @pytest.fixture
 def pretend(monkeypatch):
+    compiler.llvm.initialize_all_targets()  # The compiler sets up only that of the machine that it thinks it is on.
+    compiler.llvm.initialize_all_asmprinters()
+
     def compile_as_on(architecture, system):
         monkeypatch.setattr(compiler, "_host_triple", lambda: f"{architecture}-{SYSTEMS[system][0]}")
         monkeypatch.setattr(compiler, "_machine", functools.cache(compiler._machine.__wrapped__))

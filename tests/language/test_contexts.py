@@ -135,6 +135,7 @@ def test_logits_are_the_callers_own(model):
         (lambda c, m: m.generate("x" * 401, context=c), ValueError, "401 tokens do not fit"),
         (lambda c, m: m.generate("x" * 200_000, context=c), ValueError, "200,000 characters do not fit"),
         (lambda c, m: pickle.dumps(c), TypeError, "keep its tokens"),
+        (lambda c, m: pickle.dumps(m.generate("a")), TypeError, "keep its text"),
         (lambda c, m: pickle.dumps(m), TypeError, "load it from its folder"),
     ],
 )

@@ -172,11 +172,10 @@ def test_many_small_matrices_are_few_tasks(threads):
     assert transpose_step(current_isa(), source.transpose((0, 2, 1)), source, threads).tasks <= 16 * threads
 
 
-def test_attention_over_many_keys_runs_apart(rng):
-    """Each thread would hold a copy of them."""
+def test_attention_over_many_keys_stays_fused(rng):
     tensors = {"q": floats(rng, 2, 32), "k": floats(rng, 32, 20_000), "v": floats(rng, 20_000, 32)}
     model = Model("s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)", "q k v", **tensors)
-    assert "attention float" not in model.steps()
+    assert model.steps() == ["attention float"]
     np.testing.assert_allclose(model.ours()[0], model.theirs()[0], rtol=1e-4, atol=1e-5)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, NoReturn, Self, TypeAlias
 
 from exact8.numerics import Array
 from exact8.pickling import public
@@ -98,6 +98,9 @@ class Generation:
     def finish_reason(self) -> FinishReason:
         """An end token, a stop string, or `max_tokens` or a full context. None until then."""
         return self._writer.answer.finish_reason
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Generation cannot be pickled: keep its text or its tokens")
 
     def _step(self) -> None:
         """One more token for every prompt of the batch that wants one."""
