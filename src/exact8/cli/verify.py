@@ -68,8 +68,9 @@ def verify(
                 with rehearsal():
                     hashes[isa, count] = _hash(outputs(count)) if is_sound else None
     agree, input_hash = len(set(hashes.values())) == 1, _hash(feeds.values())
-    cuts, exemption = {}, _exemption(graph)
+    cuts = {}
     if folder:
+        exemption = _exemption(graph)
         cuts = {"cuts_agree": _cuts_agree(folder, work), "cuts_promised": not exemption}
         agree &= cuts["cuts_agree"] or not cuts["cuts_promised"]
 

@@ -117,7 +117,8 @@ class TextStream:
         for end in range(len(tokens), len(tokens) - _CHARACTER_BYTES, -1):
             for start in reversed(range(max(end - _LEAD_TOKENS, 0), end)):
                 if (text := decode(tokens[start:end])) and _INCOMPLETE not in text:
-                    self._lead, with_rest = tokens[start:], decode(tokens[start:])
+                    self._lead = tokens[start:]
+                    with_rest = decode(self._lead) if end < len(tokens) else text
                     self._given = with_rest if with_rest.startswith(text) else text
                     return
 
