@@ -259,4 +259,5 @@ def test_a_far_guard(inputs, body, limit):
 def test_attention_stays_fused_however_long():
     body = "k = Transpose(x)  raw = MatMul(q, k)  p = Softmax(raw)  y = MatMul(p, x)"
     plans = check_text("float[3, 64] q, float[t, 64] x", body, grid(t=(8192, 8193, 40_000)))
+    assert plans
     assert all(any(label.kernel.startswith("attention") for label in plan.labels) for plan in plans)
