@@ -141,7 +141,7 @@ class Outcome(NamedTuple):
 RANDOM = "The recorded output is one draw of NumPy's generator"
 EXCEPTIONS = {
     "image_decoder_.*": Outcome("ImageDecoder: images are decoded outside the model", is_refused),
-    "dequantize_?packed_.*": Outcome("DequantizePacked: block-quantized weights are not supported", is_refused),
+    "dequantize_?packed_.*": Outcome("DequantizePacked: its packed formats are not read", is_refused),
     "bernoulli.*": Outcome(RANDOM, is_a_draw_of_bits),
     "training_dropout(_default)?(_mask)?": Outcome(RANDOM, drops_and_scales),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": Outcome(
