@@ -18,7 +18,6 @@ from exact8.progress import Progress, ignore_progress
 from .balancing import equalise, smooth
 from .calibration import Calibration
 from .editing import nested_graphs
-from .files import replacing
 from .goals import Goal, Metric, Search
 from .layers import FloatLayer, Network, find_layers
 from .loading import engine_for, load, with_per_channel_opset
@@ -27,7 +26,7 @@ from .recording import Recording
 from .result import LayerResult, QuantizationResult, tracked
 from .rewriting import build
 from .rounding import Rounded, round_layer, round_table, typical_row_step
-from .writing import to_proto
+from .writing import write_model
 
 
 @public
@@ -82,9 +81,7 @@ def quantize_model(
         kept, score = frozenset(rounded), None
         if min_sqnr is not None or metric is not None:
             kept, score = Search(goal, graph_with, samples, report).run(list(rounded))
-    data = to_proto(graph_with(kept), model.metadata).SerializeToString()
-    with replacing(path) as file:
-        file.write(data)
+    write_model(graph_with(kept), path, model.metadata)
     return QuantizationResult(path, tuple(_describe(graph, network, kept)), len(samples), *(score or ()))
 
 

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, TypeVar
 from exact8.pickling import public
 from exact8.progress import Progress
 
-Scheme: TypeAlias = Literal["static", "per-row", "embedding", "float"]
+Scheme: TypeAlias = Literal["static", "per-row", "embedding", "weights only", "4-bit blocks", "8-bit blocks", "float"]
 _Item = TypeVar("_Item")
 
 
@@ -37,6 +37,12 @@ class QuantizationResult:
     """With `min_sqnr`: the written model's worst output on the calibration data, in decibels."""
     drop: float | None = None
     """With `metric`: the float model's score less the written model's."""
+    divergence: float | None = None
+    """Of a language model: the mean KL divergence from the float model's next token, in nats."""
+    top1_agreement: float | None = None
+    """Of a language model: how often its likeliest next token is the float model's."""
+    warnings: tuple[str, ...] = ()
+    """Sentences that say what is poor about the result, and which layers are to blame."""
 
 
 def tracked(items: Iterable[_Item], total: int, stage: str, progress: Progress) -> Iterator[_Item]:

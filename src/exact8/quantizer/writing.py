@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 import onnx
@@ -10,23 +13,59 @@ from onnx import helper, numpy_helper
 
 from exact8.frontend.parsed import ModelMetadata
 from exact8.frontend.source import MAX_MODEL_BYTES
-from exact8.graph.model import Graph, ModelError, Node, Port
+from exact8.graph.model import Graph, Node, Port
+from exact8.numerics import Array
 from exact8.onnx.reader import FIRST_IR_WITH_DEFAULTS, NO_VERSION
 
 from .editing import nested_graphs, opsets_of, standard_opset
+from .files import replacing
 
-_STRUCTURE_BYTES = 1 << 24
+_MAX_INLINE_BYTES = MAX_MODEL_BYTES - (1 << 26)
+"""Of all constants together. The rest of a file's 2 GiB is for its nodes."""
+_LEAST_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 1 << 16
+"""Of large tensors, so that any system can map them."""
+
+_TensorWriter: TypeAlias = Callable[[Array, str], onnx.TensorProto]
 
 
-def to_proto(graph: Graph, metadata: ModelMetadata | None = None) -> onnx.ModelProto:
+def write_model(graph: Graph, path: Path, metadata: ModelMetadata | None = None) -> None:
+    """Past 2 GiB the large constants go to `data_path(path)`, one at a time, so they may be mapped from a file."""
     size = sum(value.nbytes for each in nested_graphs(graph) for value in each.constants.values())
-    if size > MAX_MODEL_BYTES - _STRUCTURE_BYTES:
-        raise ModelError("the result would be larger than 2 GiB, the limit of a single ONNX file")
+    with replacing(path) as file, ExitStack() as stack:
+        tensor: _TensorWriter = numpy_helper.from_array
+        if size > _MAX_INLINE_BYTES:
+            tensor = _external(stack.enter_context(replacing(data_path(path))), data_path(path).name)
+        file.write(to_proto(graph, metadata, tensor).SerializeToString())
+
+
+def data_path(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
+
+
+def _external(file: BinaryIO, location: str) -> _TensorWriter:
+    def tensor(value: Array, name: str) -> onnx.TensorProto:
+        if value.nbytes < _LEAST_EXTERNAL_BYTES:
+            return numpy_helper.from_array(value, name)
+        file.write(bytes(-file.tell() % (_ALIGNMENT if value.nbytes >= 16 * _ALIGNMENT else 64)))
+        proto = onnx.TensorProto(name=name, dims=value.shape, data_type=helper.np_dtype_to_tensor_dtype(value.dtype))
+        proto.data_location = onnx.TensorProto.EXTERNAL
+        for key, entry in {"location": location, "offset": file.tell(), "length": value.nbytes}.items():
+            proto.external_data.add(key=key, value=str(entry))
+        file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return proto
+
+    return tensor
+
+
+def to_proto(
+    graph: Graph, metadata: ModelMetadata | None = None, tensor: _TensorWriter = numpy_helper.from_array
+) -> onnx.ModelProto:
     versions = dict(sorted(opsets_of(graph))) | {"": standard_opset(graph)}
     opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
     ir_version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), FIRST_IR_WITH_DEFAULTS)
     model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="exact8")
-    _fill(model.graph, graph)
+    _fill(model.graph, graph, tensor)
     if metadata:
         model.graph.name, model.graph.doc_string = metadata.graph_name or model.graph.name, metadata.graph_description
         model.domain, model.doc_string = metadata.domain, metadata.description
@@ -42,12 +81,12 @@ def to_proto(graph: Graph, metadata: ModelMetadata | None = None) -> onnx.ModelP
     return model
 
 
-def _fill(proto: onnx.GraphProto, graph: Graph) -> None:
+def _fill(proto: onnx.GraphProto, graph: Graph, tensor: _TensorWriter) -> None:
     proto.name = "graph"
-    proto.node.extend(map(_node, graph.nodes))
+    proto.node.extend(_node(node, tensor) for node in graph.nodes)
     proto.input.extend(map(_port, graph.inputs))
     proto.output.extend(map(_port, graph.outputs))
-    proto.initializer.extend(numpy_helper.from_array(value, name) for name, value in graph.constants.items())
+    proto.initializer.extend(tensor(value, name) for name, value in graph.constants.items())
 
 
 def _port(port: Port) -> onnx.ValueInfoProto:
@@ -56,17 +95,17 @@ def _port(port: Port) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(port.dtype), port.shape)
 
 
-def _node(node: Node) -> onnx.NodeProto:
+def _node(node: Node, tensor: _TensorWriter) -> onnx.NodeProto:
     domain, _, op = node.op.rpartition(".")
     proto = helper.make_node(op, node.inputs, node.outputs, node.name, domain=domain or None)
-    proto.attribute.extend(_attribute(name, value) for name, value in node.attributes.items())
+    proto.attribute.extend(_attribute(name, value, tensor) for name, value in node.attributes.items())
     return proto
 
 
-def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+def _attribute(name: str, value: Any, tensor: _TensorWriter) -> onnx.AttributeProto:
     if isinstance(value, Graph):
         attribute = onnx.AttributeProto(name=name, type=onnx.AttributeProto.GRAPH)
-        _fill(attribute.g, value)
+        _fill(attribute.g, value, tensor)
         return attribute
     if isinstance(value, np.ndarray):
         return helper.make_attribute(name, numpy_helper.from_array(value))
