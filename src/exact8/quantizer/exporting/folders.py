@@ -1,0 +1,89 @@
+"""Exports the model of a transformers folder, on disk or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from exact8.extras import optional_module
+from exact8.generation.folder import ModelFolder
+from exact8.graph.model import ModelError
+from exact8.progress import Progress, ignore_progress
+
+from ..companions import sentence_modules
+from .decoders import export_decoder
+from .images import export_image_model
+from .pretrained import MODULE_ADVICE, load_model, model_class, read_config
+from .quiet import quietly
+from .text import export_text_model
+from .vocabulary import write_tokenizer
+from .weights import weight_files
+
+_ONNX_MODELS = ("model.onnx", "onnx/model.onnx")
+_OPTIMUM_ADVICE = "export it with `optimum-cli export onnx`, and quantize each .onnx file"
+
+
+def export_folder(folder: ModelFolder, scratch: Path, progress: Progress = ignore_progress) -> Path:
+    """Writes a float32 model.onnx in `scratch`, with a tokenizer.json if the folder has only an older tokenizer.
+
+    A folder with an ONNX model and no PyTorch weights needs no export, and that model's path is returned.
+    """
+    progress("Fetching the model", 0, None)
+    if not (files := weight_files(folder)):
+        if any(map(folder.find, _ONNX_MODELS)):
+            return folder.model(None)
+        raise ModelError(
+            f"{folder.label} has no model.safetensors, pytorch_model.bin, model.onnx or onnx/model.onnx: if it has"
+            " other .onnx files, name one"
+        )
+    if (settings := folder.settings("config.json")) is None:
+        raise ModelError(f"{folder.label} has no config.json, so it is not a model of transformers: {MODULE_ADVICE}")
+    is_headless, processor = is_embedder(folder), folder.settings("preprocessor_config.json") or {}
+    progress("Exporting the model", 0, None)
+    with quietly():
+        for package in ("torch", "transformers", "safetensors"):
+            optional_module(package, "torch transformers", "torch", "exporting a PyTorch model")
+    path = scratch / "model.onnx"
+    with quietly():
+        with _naming(folder):
+            config = read_config(settings)
+            kind = model_class(config, is_headless=is_headless)
+            _exporter(kind, processor)(load_model(kind, config, files), path)
+        write_tokenizer(folder, config, scratch)
+    return path
+
+
+def is_embedder(folder: ModelFolder) -> bool:
+    """Whether sentence-transformers would read its hidden states, whatever head its config names."""
+    kinds = {module.kind for module in sentence_modules(folder)}
+    if not kinds or "SpladePooling" in kinds:
+        return False
+    return (folder.settings("config_sentence_transformers.json") or {}).get("model_type") != "CrossEncoder"
+
+
+@contextmanager
+def _naming(folder: ModelFolder) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"{folder.label}: {error}") from error.__cause__
+
+
+def _exporter(kind: Any, processor: dict[str, Any]) -> Callable[[Any, Path], None]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    name, parameters = kind.__name__, inspect.signature(kind.forward).parameters
+    reads_text, reads_images = "input_ids" in parameters, "pixel_values" in parameters
+    if "input_values" in parameters or "input_features" in parameters:
+        raise ModelError(f"{name} reads audio, which is not covered: {_OPTIMUM_ADVICE}")
+    if "decoder_input_ids" in parameters:
+        raise ModelError(f"{name} is an encoder-decoder, which is not covered: {_OPTIMUM_ADVICE}")
+    if reads_text == reads_images:
+        raise ModelError(f"{name} does not read only text or only images, which is not covered: {_OPTIMUM_ADVICE}")
+    if reads_images:
+        return lambda model, path: export_image_model(model, processor, path)
+    is_causal = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or name.endswith("ForCausalLM")
+    return export_decoder if is_causal else export_text_model
