@@ -14,6 +14,8 @@ from .subject import BATCH, LENGTH, Subject, Tensors, Trial
 from .text import longest_trial, plain_tokens
 
 _PAST, _PRESENT, _PAST_LENGTH = "past_key_values", "present", "past_sequence_length"
+_CACHE_KEYWORDS = ("cache", "past_key_values")
+"""In later and in earlier releases of transformers."""
 _OTHER_STATE = "it keeps other state than attention's keys and values, which is not supported"
 
 
@@ -21,9 +23,9 @@ def export_decoder(model: Any, path: Path) -> None:
     import torch
 
     parameters = inspect.signature(model.forward).parameters
-    if _PAST not in parameters:
+    if (keyword := next((name for name in _CACHE_KEYWORDS if name in parameters), None)) is None:
         raise ModelError(_OTHER_STATE)
-    subject = Subject(model, lambda given: _step(model, given))
+    subject = Subject(model, lambda given: _step(model, keyword, given))
 
     def trial(batch: int, past: int, length: int) -> Trial:
         """The second text has a gap of padding."""
@@ -55,7 +57,7 @@ def export_decoder(model: Any, path: Path) -> None:
     export_open(subject, trials, axes, path)
 
 
-def _step(model: Any, given: Tensors) -> Tensors:
+def _step(model: Any, keyword: str, given: Tensors) -> Tensors:
     from transformers import DynamicCache
 
     cache, pasts = DynamicCache(), [tensor for name, tensor in given.items() if name.startswith(_PAST)]
@@ -63,7 +65,7 @@ def _step(model: Any, given: Tensors) -> Tensors:
         cache.update(keys, values, index)
         cache.layers[index].keys, cache.layers[index].values = keys, values  # Not their join with an empty tensor.
     rest = {name: tensor for name, tensor in given.items() if not name.startswith(_PAST)}
-    outputs = {"logits": model(**rest, past_key_values=cache, use_cache=True, return_dict=True).logits}
+    outputs = {"logits": model(**rest, **{keyword: cache}, use_cache=True, return_dict=True).logits}
     for index, layer in enumerate(cache.layers):
         if layer.keys is None or layer.keys.ndim != 4:
             raise ModelError(_OTHER_STATE)
