@@ -23,9 +23,10 @@ def export_decoder(model: Any, path: Path) -> None:
     import torch
 
     parameters = inspect.signature(model.forward).parameters
-    if (keyword := next((name for name in _CACHE_KEYWORDS if name in parameters), None)) is None:
+    keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
+    if keyword is None or getattr(model, "_is_stateful", False):
         raise ModelError(_OTHER_STATE)
-    subject = Subject(model, lambda given: _step(model, keyword, given))
+    subject = Subject(model, lambda fresh, given: _step(fresh, keyword, given))
 
     def trial(batch: int, past: int, length: int) -> Trial:
         """The second text has a gap of padding."""
@@ -48,7 +49,7 @@ def export_decoder(model: Any, path: Path) -> None:
 
     longest = longest_trial(model.config)
     with failing_as("it fails in PyTorch with a cache of keys and values"):
-        trials = [trial(2, 3, 4), trial(3, 0, 5), trial(1, longest - 1, 1)]
+        trials = [trial(2, 3, 4), trial(3, 0, longest // 4 + 2), trial(1, longest - 1, 1)]
     axes = {
         name: {0: BATCH, 2: _PAST_LENGTH} if name.startswith(_PAST) else {0: BATCH, 1: LENGTH}
         for name in trials[0].inputs

@@ -27,7 +27,7 @@ def export_image_model(model: Any, processor: dict[str, Any], path: Path) -> Non
     def inputs(batch: int, height: int, width: int) -> Tensors:
         return {_PIXELS: torch.randn(batch, channels, height, width, generator=torch.Generator().manual_seed(batch))}
 
-    subject = Subject(model, lambda given: head_outputs(model(**given, return_dict=True), wants_pooled=True))
+    subject = Subject(model, lambda fresh, given: head_outputs(fresh(**given, return_dict=True), wants_pooled=True))
     sizes = list(dict.fromkeys(_stated_sizes(config, processor)))
     example = next(filter(None, (subject.trial_if_allowed(inputs(2, *size)) for size in sizes)), None)
     with failing_as("it fails in PyTorch"):

@@ -45,15 +45,15 @@ def export_module(module: torch.nn.Module, example_inputs: Any, scratch: Path) -
             names = _positional_names(own, len(positional))
             arguments = dict(zip(names, positional, strict=True)) | keywords
 
-            def call(inputs: Tensors) -> Tensors:
+            def call(fresh: torch.nn.Module, inputs: Tensors) -> Tensors:
                 given = arguments | inputs
-                result = own(*(given[name] for name in names), **{name: given[name] for name in keywords})
+                result = fresh(*(given[name] for name in names), **{name: given[name] for name in keywords})
                 taken = UniqueNames()
                 for name in inputs:
                     taken.claim(name)
                 return {taken.claim(name): tensor for name, tensor in _outputs(result)}
 
-            subject, inputs = Subject(own, call), _tensors(arguments)
+            subject, inputs = Subject(own, call, has_plain_shapes=False), _tensors(arguments)
             with failing_as("it fails on example_inputs"):
                 example = subject.trial(inputs)
             if not example.outputs:

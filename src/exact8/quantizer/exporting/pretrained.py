@@ -26,7 +26,7 @@ def cleaned(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
     return {
-        key: cleaned(value)
+        key: False if key == "use_pretrained_backbone" else cleaned(value)
         for key, value in settings.items()
         if not (key in _LOADING_KEYS or key.startswith("_") or key.endswith(_LOADING_SUFFIXES))
     }

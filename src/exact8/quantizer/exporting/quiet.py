@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from exact8.graph.model import ModelError, quoted
 def quietly() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(_native_output_dropped())
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)
@@ -26,6 +28,23 @@ def quietly() -> Iterator[None]:
                 stack.callback(bars.enable_progress_bar)
                 bars.disable_progress_bar()
         yield
+
+
+@contextmanager
+def _native_output_dropped() -> Iterator[None]:
+    """When an export fails, PyTorch's C++ writes the whole graph to the standard output."""
+    if (stream := sys.__stdout__) is None or stream.closed:
+        yield
+        return
+    stream.flush()
+    saved = os.dup(stream.fileno())
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        yield
+    finally:
+        os.dup2(saved, stream.fileno())
+        os.close(saved)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -25,13 +26,20 @@ class Trial(NamedTuple):
 class Subject:
     module: torch.nn.Module
     """In float32 and in evaluation mode."""
-    call: Callable[[Tensors], Tensors]
+    call: Callable[[torch.nn.Module, Tensors], Tensors]
+    has_plain_shapes: bool = True
+    """Whether the sizes of its outputs are known to follow from those of its inputs, and not from their values."""
+
+    def fresh_module(self) -> torch.nn.Module:
+        """A copy that shares the weights. A module may remember a run, as Swin does the size of its windows."""
+        return copy.deepcopy(self.module, {id(weight): weight for weight in self.module.parameters()})
 
     def trial(self, inputs: Tensors) -> Trial:
         import torch
 
         with torch.no_grad():
-            return Trial(inputs, self.call({name: tensor.clone() for name, tensor in inputs.items()}))
+            copies = {name: tensor.clone() for name, tensor in inputs.items()}
+            return Trial(inputs, self.call(self.fresh_module(), copies))
 
     def trial_if_allowed(self, inputs: Tensors) -> Trial | None:
         try:

@@ -42,7 +42,7 @@ def export_text_model(model: Any, path: Path) -> None:
         shape = (batch, choices, length) if has_choices else (batch, length)
         return {name: tensor.reshape(shape) for name, tensor in made.items() if name in parameters}
 
-    subject = Subject(model, lambda given: head_outputs(model(**given, return_dict=True), wants_pooled=False))
+    subject = Subject(model, lambda fresh, given: head_outputs(fresh(**given, return_dict=True), wants_pooled=False))
     longest = longest_trial(config)
     sizes = [(2, 4, min(7, longest - 1)), (3, 2, min(5, longest - 2)), (1, 3, longest)]
     with failing_as("it fails in PyTorch"):

@@ -25,14 +25,14 @@ def trace(subject: Subject, trials: Sequence[Trial], axes: Axes, path: Path) -> 
     """Traces the first trial. The others show which axes of the outputs are open."""
     import torch
 
-    inputs, outputs = trials[0]
+    (inputs, outputs), module = trials[0], subject.fresh_module()
 
     class Positional(torch.nn.Module):  # type: ignore[misc]
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            return tuple(subject.call(dict(zip(inputs, tensors, strict=True))).values())
+            return tuple(subject.call(module, dict(zip(inputs, tensors, strict=True))).values())
 
     wrapper = Positional()
-    wrapper.add_module(_ROOT, subject.module)
+    wrapper.add_module(_ROOT, module)
     open_axes = {name: dict(each) for name, each in {**axes, **output_axes(axes, trials)}.items() if each}
     with failing_as("torch.onnx cannot export it"), torch.no_grad(), traceable_masks(), _unfused_attention():
         torch.onnx.export(
@@ -41,6 +41,11 @@ def trace(subject: Subject, trials: Sequence[Trial], axes: Axes, path: Path) -> 
         )  # fmt: skip
     model = onnx.load(path, load_external_data=False)
     tidy(model.graph, _ROOT)
+    if subject.has_plain_shapes:  # The exporter leaves open whatever it cannot infer.
+        for port in model.graph.output:
+            for axis, size in enumerate(port.type.tensor_type.shape.dim):
+                if axis not in open_axes.get(port.name, ()):
+                    size.dim_value = outputs[port.name].shape[axis]
     path.write_bytes(model.SerializeToString())
 
 
