@@ -17,7 +17,7 @@ VOCABULARIES = (
 )  # fmt: skip
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _MODULES = "modules.json"
-_NAMES = (
+COMPANIONS = (
     "config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", "tokenizer.json",
     "chat_template.jinja", *TOKENIZER_SETTINGS, *VOCABULARIES, _MODULES, "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -33,7 +33,7 @@ class SentenceModule(NamedTuple):
 
 def copy_companions(source: ModelFolder, draft: Path) -> None:
     """A file that `draft` has already stays as it is. Neither code nor the model's own weights are copied."""
-    for name in _NAMES:
+    for name in COMPANIONS:
         if not (draft / name).exists() and (data := source.read(name)) is not None:
             (draft / name).write_bytes(data)
     for kind, path in sentence_modules(source):
