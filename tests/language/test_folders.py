@@ -53,7 +53,7 @@ def test_loading_reports_its_progress(folder):
         ("tokenizer.json", '{"normalizer": {"type": "Precompiled", "precompiled_charsmap": null}}', "json is damaged"),
         ("tokenizer_config.json", "[]", "tokenizer_config.json is damaged: it is not a JSON object"),
         ("tokenizer_config.json", "{}", "has no chat template"),
-        ("model.onnx", None, "has no 'model.onnx': export"),
+        ("model.onnx", None, "has no 'model.onnx': make one"),
         ("model.onnx", "", "model.onnx"),
         ("genai_config.json", None, "is not a language model's folder"),
         ("genai_config.json", '{"model": ', "genai_config.json is damaged: Expecting value"),

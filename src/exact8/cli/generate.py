@@ -21,9 +21,14 @@ if TYPE_CHECKING:
 
 _RESET = "/reset"
 _INTERRUPTED = 130
+_USUAL_BITS = 8
 
 Folder = Annotated[
     str, typer.Argument(metavar="MODEL", help="A language model's folder, or hf://OWNER/REPO.", show_default=False)
+]
+Bits = Annotated[
+    int | None,
+    typer.Option("--bits", help="4 or 8 (the default), for a model in safetensors. It is quantized once, and kept."),
 ]
 
 
@@ -48,11 +53,12 @@ def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.", show_default=False)],
     *,
     answer: AnswerOptions,
+    bits: Bits = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Continue a text with a language model. Ctrl-C stops it."""
-    generation = _load(model, threads, answer).generate(prompt, **asdict(answer))
+    generation = _load(model, bits, threads, answer).generate(prompt, **asdict(answer))
     outcome = _stream(generation, is_shown=not as_json)
     if as_json:
         print_json({"model": model, "text": generation.text, "tokens": generation.tokens} | outcome)
@@ -65,13 +71,13 @@ def chat(
     system: Annotated[str | None, typer.Option("--system", metavar="TEXT", help="Opens the conversation.")] = None,
     *,
     answer: AnswerOptions,
+    bits: Bits = None,
     threads: Threads = None,
 ) -> None:
     """Talk to a language model, a line at a time. Ctrl-C stops an answer, /reset starts afresh and Ctrl-D ends."""
     if sys.stdin is None:
         raise ValueError("chat reads its messages from standard input, which is closed")
-    loaded = _load(model, threads, answer)
-    loaded._template.check_present()
+    loaded = _load(model, bits, threads, answer, is_chat=True)
     opening = [] if system is None else [{"role": "system", "content": system}]
     messages, context = opening, loaded.new_context()
     if sys.stdin.isatty():
@@ -94,11 +100,34 @@ def chat(
             messages = [*asked, {"role": "assistant", "content": generation.text}]
 
 
-def _load(folder: str, threads: int | None, answer: AnswerOptions) -> LanguageModel:
-    from exact8.generation.model import LanguageModel  # The other commands need not wait for this.
+def _load(
+    location: str, bits: int | None, threads: int | None, answer: AnswerOptions, *, is_chat: bool = False
+) -> LanguageModel:
+    from exact8.generation.folder import ModelFolder  # The other commands need not wait for these.
+    from exact8.generation.model import LanguageModel
+    from exact8.generation.sampling import Sampler
+    from exact8.generation.settings import read_settings
+    from exact8.generation.templates import ChatTemplate
+    from exact8.quantizer.language.cache import needs_quantizing, quantized_folder
 
+    if bits not in (None, 4, 8):
+        raise ValueError(f"--bits must be 4 or 8, not {bits}")
+    # What can be refused is refused before minutes of quantizing.
+    Sampler.of(answer.temperature, answer.top_k, answer.top_p, answer.seed)
+    read_settings(source := ModelFolder(location))
+    if is_chat:
+        ChatTemplate(source).check_present()
+    warnings: list[str] = []
     with shown_progress() as progress:
-        model = LanguageModel(folder, threads, progress=progress)
+        if needs_quantizing(source):
+            location = str(quantized_folder(source, bits or _USUAL_BITS, threads, progress, warnings.append))
+        elif bits:
+            raise ValueError(
+                f"--bits is for a Llama, Mistral or Qwen model in safetensors, which {source.label} is not"
+            )
+        model = LanguageModel(location, threads, progress=progress)
+    for sentence in warnings:
+        print(f"exact8: warning: {sentence}", file=sys.stderr)
     model.generate([0], **asdict(answer))  # Checks the options and runs nothing.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -15,7 +15,10 @@ MAX_SETTINGS_BYTES = 256 << 20
 """Of a tokenizer, a config or a template."""
 
 _USUAL_MODELS = ("model.onnx", "onnx/model.onnx")
-_EXPORT_ADVICE = "export the model with onnxruntime-genai's builder, or with optimum as text-generation-with-past"
+_EXPORT_ADVICE = (
+    "make one with `exact8 quantize MODEL -o FOLDER`, with onnxruntime-genai's builder, "
+    "or with optimum as text-generation-with-past"
+)
 
 
 class ModelFolder:
@@ -33,6 +36,11 @@ class ModelFolder:
         self._root, _, self._chosen = root.rpartition("/") if is_file else (root, "", "")
         parent, _, name = self._root.rpartition("/")
         self._roots = [self._root, parent] if name == "onnx" else [self._root]
+
+    @property
+    def is_one_file(self) -> bool:
+        """Whether a model's file was given, rather than its folder."""
+        return bool(self._chosen)
 
     def find(self, name: str) -> Path | None:
         return next(filter(None, (self._file(f"{root}/{name}") for root in self._roots)), None)

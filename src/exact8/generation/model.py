@@ -28,7 +28,7 @@ DEFAULT_MAX_TOKENS = 512
 
 @public
 class LanguageModel:
-    """Loads a folder from onnxruntime-genai's builder or from optimum, one .onnx file in it, or an hf:// address.
+    """Loads a folder from `exact8 quantize`, onnxruntime-genai or optimum, one .onnx file in it, or an hf:// address.
 
     The thread count is `threads`, else `EXACT8_THREADS`, else the CPUs that this process may use. `progress` is called
     with a stage's name, the items done and their total. Threads may share a model, each with its own context.

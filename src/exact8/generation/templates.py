@@ -37,14 +37,14 @@ class ChatTemplate:
         if not self._source:
             raise ModelError(f"{self._folder.label} has no chat template: use generate, or a model tuned for chat")
 
-    def render(self, messages: Messages) -> str:
-        """Up to where the assistant's answer starts."""
+    def render(self, messages: Messages, now: datetime.datetime | None = None) -> str:
+        """Up to where the assistant's answer starts. Some templates tell the model the date, by default today's."""
         messages = _checked(messages)
         self.check_present()
         optional_module("jinja2", "jinja2", "chat", "a chat template")
         try:
             pieces, length = [], 0
-            for piece in _compiled(str(self._source)).generate(
+            for piece in _compiled(str(self._source), now or datetime.datetime.now()).generate(
                 self.special_tokens, messages=messages, add_generation_prompt=True, tools=None, documents=None
             ):
                 pieces.append(piece)
@@ -105,7 +105,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _compiled(source: str) -> Any:
+def _compiled(source: str, now: datetime.datetime) -> Any:
     """For one rendering, with the settings and the functions that transformers gives templates."""
     from jinja2 import ext, nodes, parser, sandbox
 
@@ -142,9 +142,7 @@ def _compiled(source: str) -> Any:
 
     environment = Budgeted(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation])
     environment.filters.update(bounded=_bounded, counted=counted, tojson=_to_json)
-    environment.globals.update(
-        raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
-    )
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: now.strftime(form))
 
     def through(name: str, value: nodes.Node) -> nodes.Filter:
         return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno, environment=environment)
