@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from exact8.graph.model import ModelError
+
 from .checking import checked_trace
 from .subject import BATCH, Axes, Subject, Tensors, Trial
 
@@ -25,7 +27,13 @@ def export_with_allowed_axes(subject: Subject, example: Trial, path: Path) -> No
     other_values = _trial_like(subject, example, _with_other_values(example.inputs))
     while True:
         trials = [example, *(trial for axis in found for trial in axis.trials)]
-        checker = checked_trace(subject, trials, _by_input(found), path)
+        try:
+            checker = checked_trace(subject, trials, _by_input(found), path)
+        except ModelError:  # Some operators, such as adaptive pooling, can be exported only for known sizes.
+            if not found:
+                raise
+            found = found[:1] if len(found) > 1 else []
+            continue
         sound = [axis for axis in found if not any(map(checker.fault, axis.trials))]
         if len(sound) == len(found):
             break
@@ -43,9 +51,8 @@ def _allowed_axes(subject: Subject, example: Trial) -> Iterator[_OpenAxis]:
         equal = [other for other in left if left[other] == size]
         aligned = [other for other in equal if other[1] == place[1]]
         pairs = [[place, other] for other in equal if other != place]
-        # An axis of size 1 may seem free only because the others broadcast.
-        groups = [aligned, [place]] if place == first or size == 1 else [[place], aligned]
-        for places in map(list, dict.fromkeys(map(tuple, [*groups, equal, *pairs]))):
+        # Together first: one alone may seem free only because the module broadcasts or pads the others.
+        for places in map(list, dict.fromkeys(map(tuple, [aligned, [place], equal, *pairs]))):
             resized = (
                 _resized(example.inputs, places, other) for other in sorted({size // 2, size + 1, 2 * size} - {0})
             )

@@ -15,7 +15,8 @@ from exact8.numerics import Array
 def as_feeds(samples: Iterable[Any], input_names: Sequence[str]) -> Iterator[dict[str, Array]]:
     """Each sample is a batch: a tensor, a tuple or list in the order of the inputs, or a mapping by their names.
 
-    What follows the inputs in a tuple, and other keys of a mapping, are taken for labels and dropped.
+    Further tensors of a tuple, and other keys of a mapping, are taken for labels and dropped. So is whatever else a
+    tuple holds.
     """
     if is_tensor(samples) or isinstance(samples, Mapping):
         raise TypeError("calibration must yield batches: put a single one in a list")
@@ -33,13 +34,11 @@ def _feed(sample: Any, names: Sequence[str], subject: str) -> dict[str, Array]:
     if is_tensor(sample):
         sample = [sample]
     if isinstance(sample, tuple | list):
-        if not all(map(is_tensor, sample[: len(names)])):
-            raise TypeError(f"{subject} must start with a tensor for each of {', '.join(map(quoted, names))}")
-        sample = dict(zip(names, sample, strict=False))
+        sample = dict(zip(names, filter(is_tensor, sample), strict=False))
     if not isinstance(sample, Mapping):
         raise TypeError(f"{subject} must be a tensor, a tuple or a dict, not {type(sample).__name__}")
     if missing := [name for name in names if name not in sample]:
-        raise ValueError(f"{subject} has nothing for the input {quoted(missing[0])}")
+        raise ValueError(f"{subject} has no tensor for the input {quoted(missing[0])}")
     return {name: _array(sample[name], f"{quoted(name)} of {subject}") for name in names}
 
 

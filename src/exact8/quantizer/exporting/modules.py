@@ -107,6 +107,8 @@ def _float_copy(module: torch.nn.Module) -> torch.nn.Module:
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)  # What torch.compile wrapped.
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ModelError("it holds TorchScript: pass the original module, or a file from torch.onnx.export")
     # A tensor that has a history, as weight_norm leaves, refuses to be copied.
     attributes = (value for part in module.modules() for value in vars(part).values())
     computed = {id(x): x.detach().clone() for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf}
@@ -116,16 +118,12 @@ def _float_copy(module: torch.nn.Module) -> torch.nn.Module:
     for part in own.modules():
         if hasattr(part, "set_attn_implementation"):  # A model of transformers.
             part.set_attn_implementation("eager")
-            part.config.use_cache = False
     return own
 
 
 def _positional_names(module: torch.nn.Module, count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
-        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    except ValueError:  # TorchScript.
-        names = [argument.name for argument in module.forward.schema.arguments[1:]]
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return [*names, *(_numbered("input", index) for index in range(len(names), count))][:count]
 
 
@@ -143,7 +141,7 @@ def _outputs(result: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]
     elif isinstance(result, tuple | list):
         numbers = [str(index) if prefix else _numbered("output", index) for index in range(len(result))]
         members = dict(zip(getattr(result, "_fields", numbers), result, strict=True))
-    elif result is None:
+    elif result is None or hasattr(result, "get_seq_length"):  # The latter is a cache of transformers.
         return
     else:
         raise ModelError(f"its output {quoted(prefix or 'output')} is of type {type(result).__name__}, not a tensor")

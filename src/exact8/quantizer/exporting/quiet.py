@@ -12,6 +12,9 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from exact8.graph.model import ModelError, quoted
 
+_PLEA = "Please feel free to request support"
+"""In the exporter's errors, a stack trace follows it."""
+
 
 @contextmanager
 def quietly() -> Iterator[None]:
@@ -55,5 +58,5 @@ def failing_as(problem: str) -> Iterator[None]:
     except (ModelError, MemoryError):
         raise
     except Exception as error:
-        first_paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
+        first_paragraph = " ".join(str(error).strip().partition("\n\n")[0].partition(_PLEA)[0].split())
         raise ModelError(f"{problem}: {type(error).__name__}: {quoted(first_paragraph, limit=400)}") from error

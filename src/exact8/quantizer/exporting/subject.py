@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -35,9 +36,7 @@ class Subject:
         return copy.deepcopy(self.module, {id(weight): weight for weight in self.module.parameters()})
 
     def trial(self, inputs: Tensors) -> Trial:
-        import torch
-
-        with torch.no_grad():
+        with plain_inference():
             copies = {name: tensor.clone() for name, tensor in inputs.items()}
             return Trial(inputs, self.call(self.fresh_module(), copies))
 
@@ -46,6 +45,20 @@ class Subject:
             return self.trial(inputs)
         except Exception:  # A module may refuse a size in any way.
             return None
+
+
+@contextmanager
+def plain_inference() -> Iterator[None]:
+    """Without the fused kernels of `nn.MultiheadAttention` and `nn.TransformerEncoder`, which have no ONNX form."""
+    import torch
+
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def output_axes(axes: Axes, trials: Sequence[Trial]) -> Axes:

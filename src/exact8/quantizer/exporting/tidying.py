@@ -14,7 +14,8 @@ def tidy(graph: onnx.GraphProto, root: str) -> None:
     reads = Counter(name for each in graphs for node in each.node for name in node.input)
     reads.update(port.name for each in graphs for port in each.output)
     _guard_after_attention(graph, reads)
-    for each in graphs:
+    _masks_first(graph)
+    for each in _nested(graph):
         _drop_root(each, root)
 
 
@@ -39,6 +40,19 @@ def _drop_root(graph: onnx.GraphProto, root: str) -> None:
         tensor.name = shortened(tensor.name)
     for value in (*graph.input, *graph.output, *graph.value_info):
         value.name = shortened(value.name)
+
+
+def _masks_first(graph: onnx.GraphProto) -> None:
+    """Nodes that no weight reaches go first. Between two layers they would keep those from being one step."""
+    unweighted, early, late = {"", *(port.name for port in graph.input)}, [], []
+    for node in graph.node:
+        if unweighted.issuperset(node.input) and not any(attribute.HasField("g") for attribute in node.attribute):
+            unweighted.update(node.output)
+            early.append(node)
+        else:
+            late.append(node)
+    graph.ClearField("node")
+    graph.node.extend(early + late)
 
 
 def _guard_after_attention(graph: onnx.GraphProto, reads: Counter[str]) -> None:
