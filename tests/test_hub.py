@@ -8,7 +8,9 @@ from pathlib import Path
 import onnx
 import pytest
 import small_decoders
+import tokenizers
 from command_files import EXPECTED, make_model, save_files
+from PIL import Image
 
 import exact8
 
@@ -48,6 +50,40 @@ def test_hub_model_comes_with_the_data_of_its_commit(command, hub):
     (summary,) = command("run hf://owner/repo@v1/onnx/m.onnx both.npz --json")["outputs"]
     assert summary["first"] == EXPECTED.ravel().tolist()
     assert hub == [("owner/repo", "onnx/m.onnx", "v1"), ("owner/repo", "onnx/m.data", "c0ffee")]
+
+
+def publish_identity(signature):
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g ({signature} x) => ({signature} y) {{ y = Identity(x) }}'
+    onnx.save(onnx.parser.parse_model(text), "remote/onnx/same.onnx")
+    return "hf://owner/repo@v1/onnx/same.onnx"
+
+
+def test_text_brings_the_tokenizer_and_its_settings(command, hub):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 5}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save("remote/tokenizer.json")
+    Path("remote/tokenizer_config.json").write_text('{"model_max_length": 2}')
+    Path("a.txt").write_text("a a a")
+    address = publish_identity("int64[n, length]")
+    assert command(f"run {address} a.txt --json")["outputs"][0]["first"] == [5, 5]
+    for line in ("bench --alone --seconds 0", "explain", "verify"):
+        assert command(f"{line} {address} a.txt --threads 1 --json")["inputs"] == {"x": [1, 2]}
+    assert {revision for _, _, revision in hub} == {"v1"}
+    assert not any("processor" in file for _, file, _ in hub)
+
+
+def test_images_bring_their_processor(command, request, monkeypatch):
+    client = pytest.importorskip("huggingface_hub")  # transformers imports more of it than the stand-in has.
+    asked = request.getfixturevalue("hub")
+    monkeypatch.setattr(client, "hf_hub_download", sys.modules["huggingface_hub"].hf_hub_download)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+    Path("remote/preprocessor_config.json").write_text('{"size": 1}')
+    Path("remote/config.json").write_text('{"model_type": "vit"}')
+    Image.new("RGB", (9, 7), (255, 0, 255)).save("a.png")
+    (summary,) = command(f"run {publish_identity('float[n, 3, h, w]')} a.png --json")["outputs"]
+    assert summary["first"] == [1, -1, 1]
+    assert {revision for _, _, revision in asked} == {"v1"}
+    assert not any("tokenizer" in file for _, file, _ in asked)
 
 
 @pytest.mark.parametrize("address", ["owner/repo", "owner/repo@v1/", "owner/repo/onnx", "owner/repo/onnx/model.onnx"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,13 +9,12 @@ import numpy as np
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
 from exact8.numerics import Array
-from exact8.quantizer.data import Preparation, names_arrays, open_samples
+from exact8.quantizer.data import Preparation, names_arrays
 from exact8.quantizer.data.samples import fixed_size
 from exact8.quantizer.result import tracked
 from exact8.session import InferenceSession
 
-from .inputs import load_inputs
-from .output import printable
+from .inputs import announced_samples, load_inputs
 from .progress import shown_progress
 
 
@@ -28,9 +26,7 @@ def run_all(session: InferenceSession, arguments: Sequence[str], how: Preparatio
             _is_other_batch(feed.get(port.name), port) for port in session.get_inputs()
         ):
             return session.run(None, feed)
-    samples = open_samples(arguments, session.get_inputs(), how)
-    for note in samples.notes:
-        print(printable(note), file=sys.stderr)
+    samples = announced_samples(session, arguments, how)
     with shown_progress() as progress:
         results = [session.run(None, feed) for feed in tracked(samples, len(samples), "Running", progress)]
     return [

@@ -64,7 +64,7 @@ def bench(
         path = model_path(model)
         start, session = time.perf_counter(), load.session(path)
         load_seconds = time.perf_counter() - start
-        feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(path))
+        feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(model))
         engines = _latencies(session, path, feeds, rivals)
         shapes, line, print_engines = shapes_of(feeds), shapes_line(feeds), _print_latencies
 

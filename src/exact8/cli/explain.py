@@ -31,8 +31,8 @@ def explain(
         steps, shapes = context._explain(work.answer), work.shapes()
         line = f"{len(work.answer)} token(s) at once, after {len(work.prompt)}"
     else:
-        session = load.session(path := model_path(model))
-        feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(path))
+        session = load.session(model_path(model))
+        feeds = given_or_generated(session, inputs, sizes, seed, data.preparation(model))
         steps, shapes, line = session.explain(feeds), shapes_of(feeds), shapes_line(feeds)
     total = sum(step.seconds for step in steps)
     shares = [step.seconds / total if total else 0.0 for step in steps]

@@ -42,7 +42,9 @@ SizeOptions = Annotated[
         "--size", metavar="NAME=N", help="For generated inputs: a named axis (batch=8) or a whole input (x=8,3,64,64)."
     ),
 ]
-ImageSize = Annotated[str | None, typer.Option("--image-size", metavar="HxW", help="By default the model's, or 224.")]
+ImageSize = Annotated[
+    str | None, typer.Option("--image-size", metavar="HxW", help="By default the model's, its processor's, or 224.")
+]
 Mean = Annotated[str | None, typer.Option("--mean", metavar="R,G,B", help="Taken from pixels that run from 0 to 1.")]
 Std = Annotated[str | None, typer.Option("--std", metavar="R,G,B", help="Divides the pixels after that.")]
 Tokenizer = Annotated[Path | None, typer.Option("--tokenizer", help="By default the tokenizer.json beside the model.")]
@@ -76,7 +78,8 @@ class DataOptions:
     tokenizer: Tokenizer = None
     max_tokens: MaxTokens = None
 
-    def preparation(self, model: Path) -> Preparation:
+    def preparation(self, model: str | Path) -> Preparation:
+        """`model` is as the user gave it, so that the files beside an hf:// address are found."""
         mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)
         return Preparation(model, _sides(self.image_size), mean, std, self.tokenizer, self.max_tokens)
 

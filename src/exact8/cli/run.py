@@ -37,7 +37,7 @@ def run(
     check_destination("--output", output, [path, *(inputs or ())], [".npz"])
     session = load.session(path)
     names = [port.name for port in session.get_outputs()]
-    arrays = dict(zip(names, run_all(session, inputs or (), data.preparation(path)), strict=True))
+    arrays = dict(zip(names, run_all(session, inputs or (), data.preparation(model)), strict=True))
     if output:
         _save(output, arrays)
     summaries = [_summary(name, array) for name, array in arrays.items()]

@@ -56,7 +56,7 @@ def verify(
         outputs: Callable[[int], Iterable[Array]] = functools.partial(_logits, folder, work)
     else:
         load = functools.partial(InferenceSession, path, inputs=input_names, outputs=output_names)
-        feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed, Preparation(path)).items()))
+        feeds = dict(sorted(given_or_generated(load(threads=1), inputs, sizes, seed, Preparation(model)).items()))
         outputs, line = lambda count: load(threads=count).run(None, feeds), shapes_line(feeds)
     graph = read_source(open_source(path), input_names or (), output_names or ()).graph
     unpromised = [str(node) for node in nodes_that_may_vary(graph)]

@@ -8,7 +8,8 @@ from pathlib import Path
 from exact8.graph.ports import NodeArg
 
 from .arrays import array_samples
-from .images import IMAGE_SUFFIXES, image_samples
+from .image_files import IMAGE_SUFFIXES
+from .images import image_samples
 from .samples import Preparation, Samples
 from .text import TEXT_SUFFIXES, text_samples
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from exact8.generation.folder import ModelFolder
 from exact8.graph.operators.dtypes import DTYPES
 from exact8.graph.ports import NodeArg, type_name
 from exact8.numerics import Array, DType
@@ -19,7 +20,8 @@ Batches: TypeAlias = Sequence[Sequence[int]]
 class Preparation:
     """What is left out is taken from the model and the files beside it."""
 
-    model: Path | None = None
+    model: str | Path | None = None
+    """As the user gave it: a file, a folder or an hf:// address."""
     image_size: tuple[int, int] | None = None
     """Height and width."""
     mean: Sequence[float] | None = None
@@ -27,13 +29,9 @@ class Preparation:
     tokenizer: Path | None = None
     max_tokens: int | None = None
 
-    def beside_model(self, name: str) -> Path | None:
-        """Repositories on the Hugging Face Hub keep their models one folder down, in `onnx`."""
-        if self.model is None:
-            return None
-        folder = self.model.absolute().parent
-        folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
-        return next((each / name for each in folders if (each / name).is_file()), None)
+    def model_folder(self) -> ModelFolder | None:
+        """Nothing is downloaded until a file is asked of it."""
+        return None if self.model is None else ModelFolder(self.model)
 
 
 @dataclass(frozen=True)

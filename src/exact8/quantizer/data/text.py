@@ -1,4 +1,4 @@
-"""Reads files of one text a line, and tokenizes them with a `tokenizer.json`."""
+"""Reads files of one text a line, and turns them into feeds of tokens."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from exact8.extras import optional_module
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg
 
+from .cache_inputs import empty_cache, is_cache_input
 from .samples import Batches, Feed, Preparation, Samples, dtype_of, fixed_size
+from .tokenizer import text_encoder
 
 TEXT_SUFFIXES = frozenset({".txt", ".text"})
 
-_USUAL_MAX_TOKENS = 512
 _LINE_END = re.compile(r"\r\n?|\n")
 _CONTROL = re.compile(r"[\x00-\x08]")
 # The first of these words that an input's name holds says which field of an encoding it takes.
@@ -26,30 +26,32 @@ _FIELDS = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", 
 _FIELDS |= dict.fromkeys(("ids", "token", "input"), "ids")
 
 
+def read_texts(paths: Sequence[Path]) -> list[str]:
+    """The lines that are not empty, without the spaces around them."""
+    return [text for path in paths for text in _lines(path)]
+
+
 def text_samples(paths: Sequence[Path], ports: Sequence[NodeArg], preparation: Preparation) -> Samples:
-    """A text is padded only where the model fixes its length or batch size."""
-    fields = {port.name: _field(port, len(ports)) for port in ports}
-    texts = [text for path in paths for text in _lines(path)]
-    tokenizer = _tokenizer(preparation)
-    length = next(filter(None, (fixed_size(port, 1) for port in ports)), None)
-    limit = _limit(tokenizer, length, preparation.max_tokens)
-    tokenizer.enable_truncation(limit)
-    padding = {key: value for key, value in (tokenizer.padding or {}).items() if key != "pad_to_multiple_of"}
-    tokenizer.enable_padding(**padding | {"length": length})
+    """A text is padded only where the model fixes its length or batch size. A decoder starts with an empty cache."""
+    tokens = [port for port in ports if not is_cache_input(port)]
+    if not tokens:
+        raise ValueError("text needs a model with an input for token ids")
+    fields = {port.name: _field(port, len(tokens)) for port in tokens}
+    texts = read_texts(paths)
+    length = next(filter(None, (fixed_size(port, 1) for port in tokens)), None)
+    size = next(filter(None, (fixed_size(port, 0) for port in tokens)), 1)
+    encoder = text_encoder(preparation, length, size)
+    cache = {port.name: empty_cache(port, size, preparation) for port in ports if port not in tokens}
 
     def read(batches: Batches) -> Iterator[Feed]:
         for batch in batches:
-            try:
-                encodings = tokenizer.encode_batch([texts[index] for index in batch])
-            except Exception as error:  # The library raises Exception itself.
-                raise ValueError(f"the text {quoted(texts[batch[0]])} cannot be tokenized: {error}") from None
+            encodings = encoder.encode([texts[index] for index in batch])
             yield {
                 port.name: np.array([_values(encoding, fields[port.name]) for encoding in encodings], dtype_of(port))
-                for port in ports
-            }
+                for port in tokens
+            } | cache
 
-    batch = next(filter(None, (fixed_size(port, 0) for port in ports)), 1)
-    return Samples(read, range(len(texts)), batch, [f"Each line is one text, cut to at most {limit} tokens."])
+    return Samples(read, range(len(texts)), size, [encoder.note + " The cache starts empty." * bool(cache)])
 
 
 def _field(port: NodeArg, inputs: int) -> str:
@@ -81,24 +83,3 @@ def _lines(path: Path) -> list[str]:
     if not lines:
         raise ValueError(f"{label} holds no text")
     return lines
-
-
-def _tokenizer(preparation: Preparation) -> Any:
-    path = preparation.tokenizer or preparation.beside_model("tokenizer.json")
-    if path is None:
-        raise ValueError("text needs the model's tokenizer.json: put it beside the model, or pass --tokenizer")
-    path = path / "tokenizer.json" if path.is_dir() else path
-    tokenizers, data = optional_module("tokenizers", "tokenizers", "text", "reading text"), path.read_bytes()
-    try:
-        return tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
-    except Exception as error:  # The library raises Exception itself.
-        raise ValueError(f"{quoted(str(path))} is not a tokenizer.json: {error}") from None
-
-
-def _limit(tokenizer: Any, length: int | None, asked: int | None) -> int:
-    if asked and length and asked > length:
-        raise ValueError(f"the model takes {length} tokens, not {asked}")
-    limit: int = asked or length or (tokenizer.truncation or {}).get("max_length", _USUAL_MAX_TOKENS)
-    if limit <= (special := tokenizer.num_special_tokens_to_add(False)):
-        raise ValueError(f"{limit} token(s) leave no room for text beside the tokenizer's own {special}")
-    return limit
