@@ -13,9 +13,10 @@ def path(tmp_path):
 
 
 def fragile_network():
-    """The second layer takes small differences of large values."""
+    """The second layer takes small differences of large values, which change from row to row."""
     net = Net((32,))
-    x = net.op("Add", net.op("Tanh", net.op("MatMul", "x", net.normal(32, 32) / 6)), 50.0)
+    x = net.op("Tanh", net.op("MatMul", "x", net.normal(32, 32) / 6))
+    x = net.op("Add", x, net.op("Mul", net.op("ReduceMean", "x", axes=[1]), 30.0))
     weights = net.normal(32, 32) / 6
     net.op("MatMul", net.op("MatMul", x, weights - weights.mean(0)), net.normal(32, 32) / 6)
     return net
@@ -31,7 +32,7 @@ def test_a_goal_returns_only_the_fragile_layer_to_float(path):
 
     (expected,) = peer(model.SerializeToString(), feeds[0])
     result = quantize_model(
-        model, path, metric=lambda session: -np.abs(session.run(None, feeds[0])[0] - expected).mean(), max_drop=0.02
+        model, path, metric=lambda session: -np.abs(session.run(None, feeds[0])[0] - expected).mean(), max_drop=0.012
     )
     assert (schemes(result), result.goal_met) == (["per-row", "float", "per-row"], True)
 
@@ -49,9 +50,9 @@ def test_a_convolution_can_return_to_float(path):
     check(model, path, {"x": np.concatenate([feed["x"] for feed in feeds])}, goal - 1)
 
 
-def test_a_goal_rescues_features_of_very_different_sizes(path):
+def test_features_of_very_different_sizes_need_no_goal(path):
     net, sizes = Net((8,)), np.float32([1e4, 1, 1, 1e-2, 100, 1, 1, 1])
     net.op("MatMul", net.op("Relu", net.op("MatMul", "x", net.normal(8, 32) / sizes[:, None])), net.normal(32, 4))
     model, feeds = net.model(2), [{"x": feed["x"] * sizes} for feed in net.feeds()]
-    assert schemes(quantize_model(model, path, feeds, min_sqnr=30)) == ["float", "per-row"]
+    assert schemes(quantize_model(model, path, feeds)) == ["per-row", "per-row"]
     check(model, path, feeds[0])

@@ -180,8 +180,8 @@ def test_branches_keep_what_they_read(path):
     condition = net.op("Greater", net.op("ReduceMax", x, keepdims=0), 0.0)
     net.op("If", condition, then_branch=branch(then), else_branch=branch(otherwise))
     result = quantize_model(net.model(2), path, net.feeds())
-    assert [layer.reason for layer in result.layers] == ["", "it is inside a branch"]
-    check(net.model(2), path, net.feeds(1)[0])
+    assert schemes(result) == ["per-row"] * 2
+    check(net.model(2), path, net.feeds(1)[0], exact_modes=[False])
 
 
 def test_without_data_convolutions_stay_in_float(path):

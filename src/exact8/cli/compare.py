@@ -31,7 +31,7 @@ def compare(
     """Show what quantization did to a model's size, speed and accuracy, layer by layer."""
     before, after = model_path(float_model), model_path(int8_model)
     check_destination("--report", page, [before, after, data.tokenizer, *(inputs or ())], PAGE_SUFFIXES)
-    samples = samples_for(before, inputs, data.preparation(before), limit)
+    samples = samples_for(before, inputs, data.preparation(float_model), limit)
     with shown_progress() as progress:
         comparison = compare_models(before, after, samples, threads=threads, notes=samples.notes, progress=progress)
     if page:

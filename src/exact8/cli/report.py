@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from exact8.quantizer.analysis.findings import WORST_LAYERS, Comparison, TensorHistogram
+from exact8.quantizer.analysis.findings import WORST_LAYERS, Comparison, LayerError, TensorHistogram
 from exact8.quantizer.data import Preparation, Samples, open_samples
 from exact8.quantizer.files import replacing
 from exact8.quantizer.report import summary
 from exact8.quantizer.report.page import html_page
+from exact8.quantizer.result import LayerResult
 from exact8.session import InferenceSession
 
 from .output import console, print_fields, print_table, printable
@@ -43,15 +44,20 @@ def print_report(comparison: Comparison) -> None:
         print_table(["Worst layers", *table.headings[1:]], table.rows, numbers=table.numbers)
         rows = [[each.role, summary.span(each), _sparkline(each)] for each in worst[0].histograms]
         print_table(["The worst one's", "Range", "Counts, on a log scale"], rows)
-    print_fields({"layers": summary.schemes(comparison), "time": summary.time_shares(comparison)})
-    lines = [
-        f"{len(names)} layer(s), {', '.join(names[:_SHOWN_NAMES] + ['...'] * (len(names) > _SHOWN_NAMES))}: {reason}."
-        for reason, names in summary.layers_by_reason(comparison).items()
-    ]
-    for line in (*lines, summary.setting(comparison), *comparison.notes):
-        console().print(printable(line))
+    print_fields({"layers": summary.schemes(comparison.layers), "time": summary.time_shares(comparison)})
+    print_remarks(comparison.layers, [summary.setting(comparison), *comparison.notes], comparison.warnings)
     if comparison.saturation:
         console().print(f"Warning: {summary.saturation_warning(comparison)}", style="yellow")
+
+
+def print_remarks(layers: Sequence[LayerError | LayerResult], notes: Sequence[str], warnings: Sequence[str]) -> None:
+    for reason, names in summary.layers_by_reason(layers).items():
+        shown = ", ".join(names[:_SHOWN_NAMES] + ["..."] * (len(names) > _SHOWN_NAMES))
+        console().print(printable(f"{len(names)} layer(s), {shown}: {reason}."))
+    for note in notes:
+        console().print(printable(note))
+    for warning in warnings:
+        console().print(printable(f"Warning: {warning}"), style="yellow")
 
 
 def _sparkline(histogram: TensorHistogram) -> str:

@@ -73,6 +73,10 @@ class Operator:
     """Optional inputs that a node must leave out, and attributes that it must leave at 0."""
     checks: Sequence[Check]
 
+    @property
+    def is_random(self) -> bool:
+        return bool(self.inputs) and str(self.inputs[-1].annotation).startswith("RandomKey")
+
     def by_value(self, position: int) -> bool:
         return self._annotation(position).startswith(("Array", "Sizes"))
 

@@ -2,125 +2,160 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from exact8.graph.model import ModelError, Port, quoted
+from exact8.graph.model import ModelError, quoted
 from exact8.graph.tracing.windows import slides_of
-from exact8.numerics import Array
+from exact8.numerics import Array, is_float
 from exact8.progress import Progress
 
+from .attention import attention_weights, row_importance
 from .data.samples import Feed
+from .editing import nested_graphs
 from .layers import FloatLayer, Network
-from .loading import engine_for
-from .noise import run_with_fixed_noise
 from .placement import place, rectified_summands
+from .probing import Probe
 from .ranges import Grid, Method, choose_grid
 from .recording import Recording
 from .result import tracked
 from .rewriting import build
-from .statistics import Extremes, Moments, NonzeroHistogram
+from .statistics import ChannelSizes, Moments, NonzeroHistogram, Reservoir
 
 _PATCHES_PER_IMAGE = 192
 
 
+class Rescaled(NamedTuple):
+    """A tensor that is a measured one with its channels divided."""
+
+    source: str
+    divisor: Array
+    headroom: float = 1
+    """How much to widen its extremes by. Once many channels reach them, new data passes them far more often."""
+
+
 class Calibration:
-    """Measures the network as it is when this is made, whatever is rescaled later."""
+    """Measures the network as it is when this is made, whatever is rescaled later.
 
-    def __init__(self, network: Network, samples: Recording, progress: Progress) -> None:
+    Rows and values that are not finite are left out: padding often makes them.
+    """
+
+    def __init__(self, network: Network, samples: Recording, threads: int, progress: Progress) -> None:
         self._samples, self._progress = samples, progress
-        self._placed = place(network.graph, network.with_scheme("static"))
-        self._summands = {
-            name: other
-            for name, other in rectified_summands(network.graph, self._placed).items()
-            if other in self._placed
-        }
-        layers = network.with_scheme("static", "per-row")
-        self._names = list(dict.fromkeys([*self._placed, *(layer.input for layer in layers)]))
-        outputs = [Port(name, None, None) for name in self._names]
-        self._engine = engine_for(build(replace(network, graph=replace(network.graph, outputs=outputs))))
+        layers, self._placed = network.with_scheme("static", "per-row"), dict[str, str]()
+        for graph in nested_graphs(network.graph):
+            self._placed = place(graph, layers) | self._placed
+        summands = rectified_summands(network.graph, self._placed)
+        self._summands = {name: other for name, other in summands.items() if other in self._placed}
+        self._attention = attention_weights(network)
+        names = dict.fromkeys([*self._placed, *(layer.input for layer in layers), *self._attention.values()])
+        self._probe = Probe(build(network), names, threads)
 
-        self.activations = {name: Extremes() for name in self._placed}
-        """Of the tensors that are stored as uint8."""
-        self.rows = {layer.input: Extremes() for layer in network.with_scheme("per-row")}
-        """Of the inputs of dense layers, without padding."""
-        observers = {_input_key(layer): layer for layer in layers}
-        moments = {key: Moments(*layer.weights.shape[:2]) for key, layer in observers.items()}
-        self.moments = {layer: moments[_input_key(layer)] for layer in layers}
-        self._observe(list(observers.values()))
+        self.inputs = {
+            port.name: ChannelSizes() for port in network.graph.inputs if port.dtype and is_float(port.dtype)
+        }
+        """Of the model's, each as one channel."""
+        self.activations = {name: ChannelSizes() for name in self._placed}
+        """Of the tensors that may be stored as uint8."""
+        keys = _family_keys([layer for layer in layers if not layer.is_transposed])
+        examples = {key: layer for layer, key in keys.items()}
+        moments = {key: Moments(*layer.weights.shape[:2]) for key, layer in examples.items()}
+        rows = {key: Reservoir(layer.weights.shape[1]) for key, layer in examples.items() if not layer.taps}
+        self.moments = {layer: moments[key] for layer, key in keys.items()}
+        self.rows = {layer: rows[key] for layer, key in keys.items() if key in rows}
+        """Of dense layers, without padding. Those that share an input or weights share these, and their moments."""
+        self._observe(list({(key, layer.input): layer for layer, key in keys.items()}.values()))
 
     def _observe(self, layers: list[FloatLayer]) -> None:
-        random, channels = np.random.default_rng(0), dict[str, set[tuple[int, ...]]]()
-        for feed, tensors in self._runs("Calibrating"):
-            for name, extremes in self.activations.items():
-                channels.setdefault(name, set()).add(tensors[name].shape[1:2])
-                if len(channels[name]) > 1 and extremes.low.size > 1:
-                    extremes.merge_channels()
-                extremes.add(self._effective(name, tensors), 1 if len(channels[name]) == 1 else None)
+        random, spoiled = np.random.default_rng(0), dict[str, int]()
+        for index, (feed, tensors) in enumerate(self._runs("Calibrating")):
+            for name, sizes in self.inputs.items():
+                sizes.add(feed[name].astype(np.float32).ravel())
+            for name, sizes in self.activations.items():
+                for values in self._effective(name, tensors):
+                    sizes.add(values)
             for layer in layers:
-                if layer.scheme == "static":
-                    self.moments[layer].add(_patches(layer, tensors[layer.input], random))
-                else:
-                    rows = _real_rows(tensors[layer.input], feed)
-                    self.rows[layer.input].add(rows, 1)
-                    self.moments[layer].add(rows[None])
-
-    def grids(self, divisors: Mapping[str, Array], method: Method) -> dict[str, Grid]:
-        """For each uint8 tensor, once its channels are divided by `divisors`."""
-        histograms = {}
-        for name in dict.fromkeys(self._placed.values()):
-            extremes, divisor = self.activations[name], divisors.get(name, 1)
-            histograms[name] = NonzeroHistogram(
-                float((extremes.low / divisor).min()), float((extremes.high / divisor).max())
-            )
-        for _, tensors in self._runs("Choosing ranges") if histograms and method != "minmax" else ():
-            for name, histogram in histograms.items():
-                values = self._effective(name, tensors)
-                histogram.add(
-                    values / divisors[name].reshape(-1, *(1,) * (values.ndim - 2)) if name in divisors else values
+                weights = tensors.get(self._attention.get(layer.input, ""), [])
+                for values, weighing in itertools.zip_longest(
+                    tensors[layer.input], weights[: len(tensors[layer.input])]
+                ):
+                    rows = _patches(layer, values, random) if layer.taps else values.reshape(1, -1, values.shape[-1])
+                    is_finite = np.asarray(np.isfinite(rows).all((0, 2)))
+                    is_kept = is_finite if layer.taps else is_finite & _is_real(values, feed)
+                    if not is_finite.all():
+                        spoiled.setdefault(layer.input, index)
+                    rows = rows if is_kept.all() else rows[:, is_kept]
+                    self.moments[layer].add(rows)
+                    if layer in self.rows:
+                        importance = None if weighing is None else row_importance(weighing, values, is_kept)
+                        self.rows[layer].add(rows[0], importance)
+        for layer in layers:
+            if layer.input in spoiled and not self.moments[layer].count:
+                raise ModelError(
+                    f"calibration sample {spoiled[layer.input]}: every row of the tensor {quoted(layer.input)} holds"
+                    " NaN or infinity, and no other sample has a finite one"
                 )
+
+    def grids(self, rescaled: Mapping[str, Rescaled], method: Method) -> dict[str, Grid]:
+        """For each tensor that may be stored as uint8."""
+        owners = self._placed | {name: name for name in rescaled if name not in self._placed}
+        origins = {name: rescaled.get(name, Rescaled(name, np.ones(1))) for name in owners.values()}
+        histograms = {}
+        for name, (source, divisor, headroom) in origins.items():
+            sizes, divisor = self.activations[source], divisor / (headroom if method == "minmax" else 1)
+            histograms[name] = NonzeroHistogram(float((sizes.low / divisor).min()), float((sizes.high / divisor).max()))
+        for _, tensors in self._runs("Choosing ranges") if histograms and method != "minmax" else ():
+            for name, (source, divisor, _) in origins.items():
+                for values in self._effective(source, tensors):
+                    histograms[name].add(
+                        values / divisor.reshape(-1, *(1,) * (values.ndim - 2)) if name in rescaled else values
+                    )
         grids = {name: choose_grid(histogram, method) for name, histogram in histograms.items()}
-        return {name: grids[owner] for name, owner in self._placed.items()}
+        return {name: grids[owner] for name, owner in owners.items()}
 
-    def _effective(self, name: str, tensors: Mapping[str, Array]) -> Array:
+    def _effective(self, name: str, tensors: Mapping[str, list[Array]]) -> list[Array]:
         """A summand needs no codes below the point at which the ReLU after the sum gives zero anyway."""
-        values, other = tensors[name], tensors.get(self._summands.get(name, ""))
-        if other is None or other.shape != values.shape:
-            return values
-        return np.asarray(np.maximum(values, np.minimum(-other, 0)))
+        own, others = tensors[name], tensors.get(self._summands.get(name, ""), [])
+        if [each.shape for each in own] != [each.shape for each in others]:
+            return own
+        return [np.maximum(values, np.minimum(-other, 0)) for values, other in zip(own, others, strict=True)]
 
-    def _runs(self, stage: str) -> Iterator[tuple[Feed, dict[str, Array]]]:
+    def _runs(self, stage: str) -> Iterator[tuple[Feed, dict[str, list[Array]]]]:
         for index, feed in enumerate(tracked(self._samples, len(self._samples), stage, self._progress)):
             try:
-                tensors = dict(zip(self._names, run_with_fixed_noise(self._engine, feed), strict=True))
-                for name, values in tensors.items():
-                    if not np.isfinite(values).all():
-                        raise ModelError(f"the tensor {quoted(name)} holds NaN or infinity")
+                tensors = self._probe(feed)
             except ModelError as error:
                 raise ModelError(f"calibration sample {index}: {error}") from None
             yield feed, tensors
 
 
-def _input_key(layer: FloatLayer) -> Hashable:
-    """Equal for layers that multiply the same rows."""
-    return layer.input, layer.taps, layer.node.signature() if layer.taps else None
+def _family_keys(layers: list[FloatLayer]) -> dict[FloatLayer, Hashable]:
+    """Equal for layers that multiply the same rows, and for those that shared weights connect."""
+    keys: dict[FloatLayer, Hashable] = {
+        layer: (layer.input, layer.taps, layer.node.signature() if layer.taps else None) for layer in layers
+    }
+    for layer in layers:
+        if len(joined := {keys[twin] for twin in layer.twins if twin in keys}) > 1:
+            own = keys[layer]
+            keys = {each: own if key in joined else key for each, key in keys.items()}
+    return keys
 
 
-def _real_rows(values: Array, feed: Feed) -> Array:
-    """Without the positions that an attention mask marks as padding."""
-    rows = values.reshape(-1, values.shape[-1])
+def _is_real(values: Array, feed: Feed) -> Array:
+    """For each row, unless an attention mask marks it as padding."""
     for name, mask in feed.items():
         is_mask = "mask" in name.lower() and "padding" not in name.lower() and np.isin(mask, (0, 1)).all()
         if is_mask and mask.ndim == 2 and mask.any():
             if values.shape[:-1] in (mask.shape, (mask.size,)):
-                return np.asarray(rows[mask.ravel() != 0])
+                return np.asarray(mask.ravel() != 0)
             if values.shape[:-1] == mask.T.shape:
-                return np.asarray(rows[mask.T.ravel() != 0])
-    return rows
+                return np.asarray(mask.T.ravel() != 0)
+    return np.ones(1, bool)
 
 
 def _patches(layer: FloatLayer, images: Array, random: np.random.Generator) -> Array:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from exact8.graph.model import Graph, Node, names_read
+from exact8.graph.model import Graph, Node, all_nodes, names_read
+from exact8.graph.operators.control import subgraphs_of
 from exact8.graph.passes.simplification import without_dead_nodes
 from exact8.numerics import Array
 
@@ -19,27 +20,45 @@ def nested_graphs(graph: Graph) -> Iterator[Graph]:
     """The graph itself, then all those inside it."""
     yield graph
     for node in graph.nodes:
-        for value in node.attributes.values():
-            if isinstance(value, Graph):
-                yield from nested_graphs(value)
+        for inner in subgraphs_of(node).values():
+            yield from nested_graphs(inner)
 
 
 def opsets_of(graph: Graph) -> set[tuple[str, int]]:
-    return {(node.op.rpartition(".")[0], node.opset) for each in nested_graphs(graph) for node in each.nodes}
+    """The engine's own nodes are written in standard operators, of any opset."""
+    used = {(node.op.rpartition(".")[0], node.opset) for node in all_nodes(graph)}
+    return {(domain, version) for domain, version in used if domain != "exact8"}
 
 
 def standard_opset(graph: Graph) -> int:
     return max((version for domain, version in opsets_of(graph) if not domain), default=13)
 
 
+def upstream(graph: Graph, names: Iterable[str], stops: Collection[str] = ()) -> set[str]:
+    """These tensors and those that they follow from, other than through the operators in `stops`."""
+    found = set(names)
+
+    def extend(graph: Graph) -> None:
+        for node in reversed(graph.nodes):
+            is_needed = node.op not in stops and not found.isdisjoint(node.outputs)
+            for inner in subgraphs_of(node).values():
+                found.update(port.name for port in inner.outputs if is_needed)
+                extend(inner)
+                is_needed |= any(port.name in found for port in inner.inputs)
+            found.update(node.inputs if is_needed else ())
+
+    extend(graph)
+    return found
+
+
 class Links:
-    """Who makes and who reads each tensor, at the time of the call."""
+    """Who makes and who reads each tensor, at the time of the call. A node also reads what its subgraphs capture."""
 
     def __init__(self, graph: Graph) -> None:
-        self.outputs = {port.name for port in graph.outputs}
-        self.producers = {name: node for node in graph.nodes for name in node.outputs if name}
+        self.outputs = {port.name for each in nested_graphs(graph) for port in each.outputs}
+        self.producers = {name: node for node in all_nodes(graph) for name in node.outputs if name}
         self.readers: dict[str, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
+        for node in all_nodes(graph):
             for name in names_read(node):
                 self.readers[name].append(node)
 
@@ -50,7 +69,7 @@ class Links:
 
 
 class Builder:
-    """Makes a new list of nodes for a graph, under names that clash with none of its own."""
+    """Makes new nodes for a graph, under names that clash with none of its own. New constants are the main graph's."""
 
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node] = []
@@ -92,3 +111,22 @@ class Builder:
     def graph(self) -> Graph:
         """Without the nodes and constants that no output needs."""
         return without_dead_nodes(replace(self._graph, nodes=self.nodes, constants=self._constants))
+
+    def rebuilt(self, fill: Callable[[Graph], None]) -> Graph:
+        """`fill` adds the nodes of one graph. It is given each in turn, once the subgraphs in it are rebuilt."""
+
+        def with_subgraphs(graph: Graph) -> Graph:
+            nodes = []
+            for node in graph.nodes:
+                inner = {name: subgraph(each) for name, each in subgraphs_of(node).items()}
+                nodes.append(replace(node, attributes=node.attributes | inner) if inner else node)
+            return replace(graph, nodes=nodes)
+
+        def subgraph(graph: Graph) -> Graph:
+            graph, self.nodes = with_subgraphs(graph), []
+            fill(graph)
+            return without_dead_nodes(replace(graph, nodes=self.nodes))
+
+        main, self.nodes = with_subgraphs(self._graph), []
+        fill(main)
+        return self.graph()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -26,8 +26,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """An empty folder, whose files go to `folder` once all are whole. Other files that are there stay."""
+def filling(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """An empty folder, whose files go to `folder` once all are whole. Others stay, unless `outdated`."""
     is_new = not folder.exists()
     draft = folder.with_name(_draft_name()) if is_new else folder / _draft_name()
     draft.mkdir()
@@ -40,6 +40,9 @@ def filling(folder: Path) -> Iterator[Path]:
         if is_new and not folder.exists():
             draft.rename(folder)
             return
+        for name in outdated:
+            if not (draft / name).exists() and (folder / name).is_file():
+                (folder / name).unlink()
         for path in files:  # A model comes after the files that it needs.
             target = folder / path.relative_to(draft)
             target.parent.mkdir(parents=True, exist_ok=True)

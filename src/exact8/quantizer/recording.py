@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from typing import IO, Any
 
 import numpy as np
@@ -50,10 +49,6 @@ class Recording:
         self._file.seek(0)
         for _ in range(self._count):
             yield {port.name: np.load(self._file).view(port.dtype) for port in self._graph.inputs}
-
-    def spread(self, count: int) -> list[Feed]:
-        """At most `count` feeds, from all parts of the data."""
-        return list(islice(self, 0, None, max(1, -(-self._count // count))))
 
 
 def _check_values(name: str, array: Array) -> None:

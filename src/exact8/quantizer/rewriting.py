@@ -24,35 +24,41 @@ def build(
     network: Network, rounded: Mapping[FloatLayer, Rounded] | None = None, grids: Mapping[str, Grid] | None = None
 ) -> Graph:
     """The layers that `rounded` lacks are in float."""
-    return _Rewriter(network, rounded or {}, grids or {}).graph()
+    builder = Builder(network.graph)
+    return builder.rebuilt(lambda graph: _Rewriter(builder, graph, network, rounded or {}, grids or {}).fill())
 
 
 class _Rewriter:
-    def __init__(self, network: Network, rounded: Mapping[FloatLayer, Rounded], grids: Mapping[str, Grid]) -> None:
-        self._network, self._rounded, self._grids = network, rounded, grids
-        self._builder = Builder(network.graph)
-        self._placed = place(network.graph, [layer for layer in rounded if layer.scheme == "static"])
+    """For one graph or subgraph."""
+
+    def __init__(
+        self, builder: Builder, graph: Graph, network: Network, rounded: Mapping[FloatLayer, Rounded],
+        grids: Mapping[str, Grid],
+    ) -> None:  # fmt: skip
+        self._builder, self._graph, self._layers = builder, graph, network.layers
+        self._rounded, self._grids, self._placed = rounded, grids, place(graph, rounded, network.unrounded)
         self._dequantized: dict[str, str] = {}
         self._row_codes: dict[str, tuple[str, str]] = {}
 
-    def graph(self) -> Graph:
-        for port in self._network.graph.inputs:
-            self._store(port.name)
-        for node in self._network.graph.nodes:
-            layer, inputs = self._network.layers.get(node), [self._dequantized.get(name, name) for name in node.inputs]
-            if layer is None or (layer.scheme == "embedding" and layer not in self._rounded):
+    def fill(self) -> None:
+        for name in [port.name for port in self._graph.inputs] + self._graph.free_names():
+            self._store(name)
+        for node in self._graph.nodes:
+            layer, inputs = self._layers.get(node), [self._dequantized.get(name, name) for name in node.inputs]
+            if layer is None:
                 self._builder.nodes.append(replace(node, inputs=inputs))
             elif layer not in self._rounded:
-                self._float(layer, inputs[0])
+                self._float(layer, inputs)
             elif layer.scheme == "static":
                 self._static(layer, inputs[0], self._rounded[layer])
             elif layer.scheme == "per-row":
                 self._per_row(layer, inputs[0], self._rounded[layer])
-            else:
+            elif layer.scheme == "embedding":
                 self._embedding(layer, inputs[1], self._rounded[layer])
+            else:
+                self._weights_only(layer, self._rounded[layer])
             for name in node.outputs:
                 self._store(name)
-        return self._builder.graph()
 
     def _constant(self, layer: FloatLayer, role: str, value: Array) -> str:
         return self._builder.constant(f"{layer.node.name}/{role}", value)
@@ -66,9 +72,14 @@ class _Rewriter:
             codes = builder.add("QuantizeLinear", name, name, scale, zero_point)
             self._dequantized[name] = builder.add("DequantizeLinear", name, codes, scale, zero_point)
 
-    def _float(self, layer: FloatLayer, x: str) -> None:
+    def _float(self, layer: FloatLayer, inputs: list[str]) -> None:
+        if layer.scheme in ("embedding", "weights only"):
+            self._builder.nodes.append(
+                replace(layer.node, inputs=[self._constant(layer, "weights", layer.weights), *inputs[1:]])
+            )
+            return
         name, bias = layer.node.name, [] if layer.bias is None else [self._constant(layer, "bias", layer.bias)]
-        weights = self._constant(layer, "weights", layer.as_filters(layer.weights) if layer.taps else layer.weights[0])
+        x, weights = inputs[0], self._constant(layer, "weights", layer.as_stored(layer.weights))
         if layer.taps:
             self._builder.nodes.append(replace(layer.node, inputs=[x, weights, *bias]))
         else:
@@ -77,13 +88,14 @@ class _Rewriter:
                 self._builder.add("Add", name, product, *bias, output=layer.output)
 
     def _static(self, layer: FloatLayer, x: str, rounded: Rounded) -> None:
-        def dequantized(role: str, codes: Array, scales: Array) -> str:
+        def dequantized(role: str, codes: Array, scales: Array, axis: int = 0) -> str:
             parts = {role: codes, f"{role}_scale": scales, f"{role}_zero_point": np.zeros(len(scales), codes.dtype)}
             # In its exact mode, ONNX Runtime cannot load convolutions that share codes or a zero point.
             names = [self._builder.private_constant(f"{layer.node.name}/{part}", parts[part]) for part in parts]
-            return self._builder.add("DequantizeLinear", f"{layer.node.name}/{role}", *names, axis=0)
+            return self._builder.add("DequantizeLinear", f"{layer.node.name}/{role}", *names, axis=axis)
 
-        inputs = [x, dequantized("weights", layer.as_filters(rounded.codes), rounded.scales)]
+        filters, axis = layer.as_stored(rounded.codes), int(layer.is_transposed and not layer.is_depthwise)
+        inputs = [x, dequantized("weights", filters, rounded.scales[: filters.shape[axis]], axis)]
         if rounded.bias is not None:
             scales = np.float32(self._grids[layer.input].scale) * rounded.scales
             steps = np.clip(np.rint(rounded.bias.astype(np.float64) / scales), -INT32_MAX // 2, INT32_MAX // 2)
@@ -96,7 +108,10 @@ class _Rewriter:
             self._row_codes[x] = self._quantize_rows(x)
         codes, row_scales = self._row_codes[x]
         zero_point = self._builder.constant("row_zero_point", np.array(128, np.uint8))
-        weights = self._constant(layer, "weights", rounded.codes[0])
+        if layer.is_tied and len(layer.shape) == 2:
+            weights = add("Transpose", name, self._constant(layer, "codes", rounded.codes[0].T), perm=(1, 0))
+        else:
+            weights = self._constant(layer, "weights", layer.as_stored(rounded.codes))
         sums = add(
             "Cast", name, add("MatMulInteger", name, codes, weights, zero_point, name=name), to=TensorProto.FLOAT
         )
@@ -124,7 +139,20 @@ class _Rewriter:
         return add("Cast", x, add("Add", x, steps, number("row_offset", 128)), to=TensorProto.UINT8), scales
 
     def _embedding(self, layer: FloatLayer, indices: str, rounded: Rounded) -> None:
-        add, name = self._builder.add, layer.node.name
+        """A tied table is its head's weights, which may be rescaled for the head's input."""
+        add, name, divisor = self._builder.add, layer.node.name, None
+        if layer.head and (of_head := self._rounded.get(layer.head)):
+            rounded = Rounded(of_head.codes[0].T, of_head.scales[:, None])
+            divisor = layer.head.input_divisor[0] if layer.head.input_divisor.size > 1 else None
         codes = add("Gather", name, self._constant(layer, "codes", rounded.codes), indices, name=name)
         scales = add("Gather", name, self._constant(layer, "scales", rounded.scales), indices)
-        add("Mul", name, add("Cast", name, codes, to=TensorProto.FLOAT), scales, output=layer.output)
+        output = layer.output if divisor is None else ""
+        rows = add("Mul", name, add("Cast", name, codes, to=TensorProto.FLOAT), scales, output=output)
+        if divisor is not None:
+            add("Mul", name, rows, self._constant(layer, "column_scales", 1 / divisor), output=layer.output)
+
+    def _weights_only(self, layer: FloatLayer, rounded: Rounded) -> None:
+        """Engines fold these nodes at load, which ONNX Runtime would not do for DequantizeLinear."""
+        add, name = self._builder.add, layer.node.name
+        codes = add("Cast", name, self._constant(layer, "codes", rounded.codes), to=TensorProto.FLOAT)
+        add("Mul", name, codes, self._constant(layer, "scales", rounded.scales), output=layer.output)

@@ -28,6 +28,7 @@ _STRETCHES = (1.0, 1.08, 1.17, 1.28, 1.42, 1.6, 1.8, 2.0)
 _CHAIN, _NORM_TIMES_SPREAD, _WIDEST_SPREAD = 64, 2600, 21
 _NOISE_OVER_INPUTS = {"static": 1, "per-row": 2}
 """Rows with large peaks have more noise than a typical step shows."""
+_WEIGHTS_PER_SCALE = 16
 _BLOCK = 64
 _DAMPING = 0.02
 _SHRINKAGE = 0.25
@@ -42,9 +43,21 @@ class Rounded(NamedTuple):
     """Real, and corrected for the mean effect of rounding."""
 
 
-def typical_row_step(channel_peaks: Array) -> float:
-    """Over many rows, a channel's peak is about what a row's is over many channels."""
-    return float(np.sqrt(np.square(channel_peaks, dtype=np.float64).mean())) / _MAX_CODE
+def typical_row_step(rows: Array) -> float:
+    return float(np.sqrt(np.square(np.abs(rows).max(1), dtype=np.float64).mean())) / _MAX_CODE
+
+
+def round_weights(weights: Array) -> Rounded:
+    """To the nearest code. The scales go along whichever of the usual axes gives the finest steps."""
+    last = weights.ndim - 1
+    choices = [
+        _fitting_scales(weights, axes) for axes in dict.fromkeys([(last,), (last - 1,), tuple(range(1, last + 1))])
+    ]
+    affordable = [each for each in choices if each.size * _WEIGHTS_PER_SCALE <= weights.size]
+    scales = min(
+        affordable, key=lambda each: np.square(each, dtype=np.float64).mean(), default=min(choices, key=np.size)
+    )
+    return Rounded(np.rint(weights / scales).astype(np.int8), scales)
 
 
 def round_table(table: Array) -> Rounded:
@@ -56,63 +69,84 @@ def round_layer(layer: FloatLayer, moments: Moments | None, input_step: float | 
     """`input_step` is the real value of one input code, or for a per-row layer a typical one."""
     weights = np.ascontiguousarray(layer.weights)
     groups, depth, columns = weights.shape
-    feedback, costs, power = _error_model(layer, None if layer.is_shared else moments)
+    order, feedback, costs, power = _error_model(layer, None if layer.is_tied else moments)
     scales = _fitting_scales(weights)
     if layer.scheme == "static" and input_step and layer.bias is not None:  # Its bias must fit int32.
         least = np.abs(layer.bias.astype(np.float64)) / (input_step * _MAX_BIAS_CODE)
         scales = np.maximum(scales, least.reshape(scales.shape).astype(np.float32))
-    # Depthwise kernels widen before they multiply.
-    is_paired = depth > 1 and not (groups > 1 and groups == layer.input_channels == layer.output_channels)
+    if layer.is_transposed and not layer.is_depthwise:  # Its groups lie along another axis than its scales.
+        scales = np.broadcast_to(scales.max(0), scales.shape)
+    # Depthwise kernels widen before they multiply, and ONNX Runtime runs a transposed convolution in float.
+    is_paired = depth > 1 and not layer.is_depthwise and not layer.is_transposed
     if is_paired:
         stretch = _best_stretch(weights / scales, costs)
         if power is not None and input_step:
             spread, noise = np.sqrt(power) / input_step, _NOISE_OVER_INPUTS[layer.scheme]
             stretch = np.maximum(stretch, _stretch_for_chains(weights / scales, costs, spread, noise))
         scales = scales * stretch
-    codes = _round_in_order(weights / scales, feedback, costs, is_paired)
+    codes = np.empty_like(weights)
+    codes[:, order] = _round_in_order((weights / scales)[:, order], feedback, costs[:, order], is_paired)
     bias = layer.bias
     if moments is not None and moments.count:
-        mean = (moments.mean() / layer.input_divisor).astype(np.float32)
+        mean = (moments.mean() / layer.input_divisor - layer.input_shift).astype(np.float32)
         shift = (mean[:, None] @ (weights - codes * scales)).reshape(groups * columns)
         bias = shift if bias is None else bias + shift
     return Rounded(codes.astype(np.int8), scales.ravel(), bias)
 
 
-def _fitting_scales(weights: Array) -> Array:
-    """Those that give the largest code to the largest weight along axis 1."""
-    scales = np.abs(weights).max(1, keepdims=True) / np.float32(_MAX_CODE)
+def _fitting_scales(weights: Array, axes: tuple[int, ...] = (1,)) -> Array:
+    """Those that give the largest code to the largest weight along these axes."""
+    scales = np.abs(weights).max(axes, keepdims=True) / np.float32(_MAX_CODE)
     return np.asarray(np.maximum(scales, np.float32(_LEAST_SCALE)))
 
 
-def _error_model(layer: FloatLayer, moments: Moments | None) -> tuple[Array | None, Array, Array | None]:
-    """How much of each earlier error a weight takes over [groups, K, K], and what its own costs [groups, K].
+class _ErrorModel(NamedTuple):
+    order: Array
+    """In which the weights along K are rounded."""
+    feedback: Array | None
+    """In that order, how much of each earlier error a weight takes over: [groups, K, K]."""
+    costs: Array
+    """[groups, K]: what a weight's own error costs, counted in `power`."""
+    power: Array | None
+    """[groups, 1]: the inputs' mean square, if it is known."""
 
-    The costs count in the inputs' mean square [groups, 1], which comes third if it is known.
-    """
+
+def _error_model(layer: FloatLayer, moments: Moments | None) -> _ErrorModel:
     groups, depth, _ = layer.weights.shape
     if moments is None or not moments.count or not np.isfinite(second := moments.second()).all():
-        return None, np.ones((groups, depth), np.float32), None
+        return _ErrorModel(np.arange(depth), None, np.ones((groups, depth), np.float32), None)
     divisor, mean = np.broadcast_to(layer.input_divisor, (groups, depth)), moments.mean().astype(np.float32)
     is_diagonal = second.shape[2] == 1
     squares = (second[:, :, 0] if is_diagonal else np.einsum("gkk->gk", second)) / np.square(divisor)
+    squares = np.maximum(squares - layer.input_shift * (2 * mean / divisor - layer.input_shift), 0)
     level = squares.mean(1, keepdims=True)
     level[level < np.finfo(np.float32).tiny] = 1
     # Correlations that were seen in few rows are partly chance.
     damping = _DAMPING + squares / level * (_SHRINKAGE * depth / moments.count + 1e-3)
     if is_diagonal:
-        return None, squares / level + damping, level
+        return _ErrorModel(np.arange(depth), None, squares / level + damping, level)
     # The bias makes up for the mean, so only the covariance counts.
     second -= mean[:, :, None] * mean[:, None]
     unit = divisor * np.sqrt(level)
     second /= unit[:, :, None]
     second /= unit[:, None]
     np.einsum("gkk->gk", second)[...] += damping
+    backwards = _loudest_pairs_first(np.einsum("gkk->k", second))[::-1]
+    second = second.take(backwards, 1).take(backwards, 2)
     try:
-        upper = np.linalg.cholesky(second[:, ::-1, ::-1])[:, ::-1, ::-1]
+        upper = np.linalg.cholesky(second)[:, ::-1, ::-1]
     except np.linalg.LinAlgError:
-        return None, squares / level + damping, level
+        return _ErrorModel(np.arange(depth), None, squares / level + damping, level)
     pivots = np.einsum("gkk->gk", upper)
-    return np.ascontiguousarray((upper / pivots[:, None]).transpose(0, 2, 1)), np.square(pivots), level
+    feedback = np.ascontiguousarray((upper / pivots[:, None]).transpose(0, 2, 1))
+    return _ErrorModel(backwards[::-1], feedback, np.square(pivots)[:, np.argsort(backwards[::-1])], level)
+
+
+def _loudest_pairs_first(variances: Array) -> Array:
+    """Those leave the most weights to make up for their errors. A last weight without a partner stays last."""
+    even = len(variances) // 2 * 2
+    pairs = np.argsort(-(variances[0:even:2] + variances[1:even:2]), kind="stable")
+    return np.concatenate([(2 * pairs[:, None] + [0, 1]).ravel(), np.arange(even, len(variances))])
 
 
 def _best_stretch(steps: Array, costs: Array) -> Array:

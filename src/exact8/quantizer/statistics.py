@@ -7,30 +7,103 @@ import numpy as np
 from exact8.numerics import Array
 
 _BUFFERED_ROWS = 512
+_KEPT_ROWS, _KEPT_SAMPLES = 1024, 64
 _MAX_CORRELATED_DEPTH = 5120
 """The products of all pairs take 100 MB at this depth. Past it, only each element's own square is kept."""
 _BINS = 2048
 
 
-class Extremes:
-    """The least and the greatest value of each channel, zero included."""
+class ChannelSizes:
+    """The least and the greatest value of each channel, zero included, and its mean square, where finite."""
 
     def __init__(self) -> None:
-        self.low: Array = np.zeros(1, np.float32)
-        self.high: Array = np.zeros(1, np.float32)
+        self._least, self._greatest = np.full(1, np.inf, np.float32), np.full(1, -np.inf, np.float32)
+        self._squares, self._count = np.zeros(1), 0
+        self._channels: set[tuple[int, ...]] = set()
+        self._nonzeros, self._samples = np.zeros(1), 0
+        self._peaks: Reservoir | None = None
+        self.is_finite = True
 
-    def add(self, values: Array, axis: int | None) -> None:
-        """With no axis, the whole tensor is one channel."""
-        others = tuple(other for other in range(values.ndim) if other != axis)
-        self.low = np.minimum(self.low, values.min(others, initial=0))
-        self.high = np.maximum(self.high, values.max(others, initial=0))
+    def add(self, values: Array) -> None:
+        """The channels are along axis 1. If their number changes, the whole tensor counts as one."""
+        if not values.size:
+            return
+        self._channels.add(values.shape[1:2])
+        if len(self._channels) > 1:
+            self._least, self._greatest = self._least.min(keepdims=True), self._greatest.max(keepdims=True)
+            self._squares = self._squares.mean(keepdims=True)
+            self._nonzeros, self._peaks = self._nonzeros.mean(keepdims=True), None
+        is_split = len(self._channels) == 1 and values.ndim > 1
+        lines = values.reshape(*(values.shape[:2] if is_split else (1, 1)), -1)
+        least, greatest = lines.min(2), lines.max(2)
+        if not (np.isfinite(least).all() and np.isfinite(greatest).all()):
+            self.is_finite, finite = False, np.isfinite(lines)
+            least, greatest = np.where(finite, lines, np.inf).min(2), np.where(finite, lines, -np.inf).max(2)
+            lines = np.where(finite, lines, 0)
+        self._least, self._greatest = np.minimum(self._least, least.min(0)), np.maximum(self._greatest, greatest.max(0))
+        self._squares = self._squares + np.einsum("bcp,bcp->c", lines, lines)
+        self._nonzeros = self._nonzeros + np.count_nonzero(lines, (0, 2))
+        self._count, self._samples = self._count + lines.shape[0] * lines.shape[2], self._samples + len(lines)
+        self._peaks = self._peaks or Reservoir(lines.shape[1], _KEPT_SAMPLES)
+        self._peaks.add(np.maximum(np.maximum(-least, greatest), 0))
 
-    def merge_channels(self) -> None:
-        self.low, self.high = self.low.min(keepdims=True), self.high.max(keepdims=True)
+    @property
+    def is_seen(self) -> bool:
+        return bool((self._least <= self._greatest).any())
+
+    @property
+    def varies(self) -> bool:
+        return bool((self._least < self._greatest).any())
+
+    @property
+    def low(self) -> Array:
+        return np.asarray(np.minimum(self._least, 0))
+
+    @property
+    def high(self) -> Array:
+        return np.asarray(np.maximum(self._greatest, 0))
 
     @property
     def peak(self) -> Array:
         return np.asarray(np.maximum(-self.low, self.high))
+
+    @property
+    def power(self) -> Array:
+        return np.asarray(self._squares / max(self._count, 1))
+
+    @property
+    def sample_peaks(self) -> Array:
+        """[samples, channels], for some of the samples."""
+        return self._peaks.rows if self._peaks else np.zeros((0, 1), np.float32)
+
+    @property
+    def nonzeros(self) -> Array:
+        """How many of a channel's values are not zero, in a mean sample."""
+        return np.asarray(self._nonzeros / max(self._samples, 1))
+
+
+class Reservoir:
+    """A seeded, uniform choice of the rows that it is given, each with its importance."""
+
+    def __init__(self, depth: int, capacity: int = _KEPT_ROWS) -> None:
+        self._rows, self._importance = np.full((capacity, depth), 0, np.float32), np.zeros(capacity)
+        self._count, self._random = 0, np.random.default_rng(0)
+
+    def add(self, rows: Array, importance: Array | None = None) -> None:
+        numbers, capacity = np.arange(self._count, self._count + len(rows)), len(self._rows)
+        slots = np.where(numbers < capacity, numbers, self._random.integers(numbers + 1))
+        is_kept = slots < capacity
+        self._rows[slots[is_kept]] = rows[is_kept]
+        self._importance[slots[is_kept]] = 1 if importance is None else importance[is_kept]
+        self._count += len(rows)
+
+    @property
+    def rows(self) -> Array:
+        return self._rows[: self._count]
+
+    @property
+    def importance(self) -> Array:
+        return self._importance[: self._count]
 
 
 class Moments:
@@ -87,7 +160,8 @@ class NonzeroHistogram:
     def add(self, values: Array) -> None:
         if self._width < np.finfo(np.float32).tiny:
             return
-        places = np.clip((values.ravel() - np.float32(self.low)) / np.float32(self._width), 0, _BINS - 1)
+        values = values[np.isfinite(values)]
+        places = np.clip((values - np.float32(self.low)) / np.float32(self._width), 0, _BINS - 1)
         self.counts += np.bincount(places.astype(np.intp), minlength=_BINS)
         zero_place = min(int(-np.float32(self.low) / np.float32(self._width)), _BINS - 1)
         self.counts[zero_place] -= np.count_nonzero(values == 0)

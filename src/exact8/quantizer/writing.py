@@ -20,6 +20,8 @@ from exact8.onnx.reader import FIRST_IR_WITH_DEFAULTS, NO_VERSION
 from .editing import nested_graphs, opsets_of, standard_opset
 from .files import replacing
 
+PRODUCER = "exact8"
+
 _MAX_INLINE_BYTES = MAX_MODEL_BYTES - (1 << 26)
 """Of all constants together. The rest of a file's 2 GiB is for its nodes."""
 _LEAST_EXTERNAL_BYTES = 1024
@@ -43,6 +45,15 @@ def data_path(model: Path) -> Path:
     return model.with_name(f"{model.name}.data")
 
 
+def is_written_here(model: Path) -> bool:
+    """The producer's name is the second field of a file, after two bytes."""
+    if not model.is_file():
+        return False
+    field = onnx.ModelProto(producer_name=PRODUCER).SerializeToString()
+    with model.open("rb") as file:
+        return bool(file.read(2 + len(field))[2:] == field)
+
+
 def _external(file: BinaryIO, location: str) -> _TensorWriter:
     def tensor(value: Array, name: str) -> onnx.TensorProto:
         if value.nbytes < _LEAST_EXTERNAL_BYTES:
@@ -64,7 +75,7 @@ def to_proto(
     versions = dict(sorted(opsets_of(graph))) | {"": standard_opset(graph)}
     opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
     ir_version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), FIRST_IR_WITH_DEFAULTS)
-    model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="exact8")
+    model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name=PRODUCER)
     _fill(model.graph, graph, tensor)
     if metadata:
         model.graph.name, model.graph.doc_string = metadata.graph_name or model.graph.name, metadata.graph_description
@@ -83,10 +94,27 @@ def to_proto(
 
 def _fill(proto: onnx.GraphProto, graph: Graph, tensor: _TensorWriter) -> None:
     proto.name = "graph"
-    proto.node.extend(_node(node, tensor) for node in graph.nodes)
+    proto.node.extend(_node(part, tensor) for node in graph.nodes for part in _in_standard_operators(node))
     proto.input.extend(map(_port, graph.inputs))
     proto.output.extend(map(_port, graph.outputs))
     proto.initializer.extend(tensor(value, name) for name, value in graph.constants.items())
+
+
+def _in_standard_operators(node: Node) -> list[Node]:
+    """The reader has its own form for a sequence whose length depends on a run."""
+    if node.op not in ("exact8.SplitPart", "exact8.SplitCount"):
+        return [node]
+    (whole, *position, split), parts = node.inputs, f"{node.outputs[0]} of a sequence"
+    return [
+        Node(
+            "SplitToSequence",
+            f"{node.name} of a sequence",
+            [whole, split] if split else [whole],
+            [parts],
+            node.attributes,
+        ),
+        Node("SequenceAt" if position else "SequenceLength", node.name, [parts, *position], node.outputs),
+    ]
 
 
 def _port(port: Port) -> onnx.ValueInfoProto:

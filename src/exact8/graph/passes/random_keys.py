@@ -30,10 +30,9 @@ def with_random_keys(graph: Graph) -> tuple[Graph, RandomKeys]:
 
 
 def _key_position(node: Node, graph: Graph) -> int | None:
-    inputs = operator_of(node).inputs
-    if not inputs or not str(inputs[-1].annotation).startswith("RandomKey"):
+    if not (entry := operator_of(node)).is_random:
         return None
     is_for_inference = (
         node.op == "Dropout" and node.inputs[2] in graph.constants and not graph.constants[node.inputs[2]].any()
     )
-    return None if is_for_inference else len(inputs) - 1
+    return None if is_for_inference else len(entry.inputs) - 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections import defaultdict
@@ -24,14 +25,18 @@ from exact8.onnx.reader import read_model
 from exact8.progress import Progress, ignore_progress
 from exact8.runtime import resolve_threads
 
+from ..fidelity import POOR_SQNR, Noise, in_words
 from ..noise import run_with_fixed_noise
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, LayerError, ModelFacts, OutputError, TensorHistogram
 from .gains import channel_gains
 from .pairing import PairedLayer, Pairing, ports
 from .saturation import saturating_weights
-from .tallies import Noise, OutputTally, Spread
+from .tallies import OutputTally, Spread, thinned
 
 _TIMED_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 1.0, 3, 100
+_LAYER_VALUES = 1 << 27
+"""Layers are compared on as many feeds as give them this many values in all, and on one at least."""
+_NAMED_LAYERS = 3
 _REASONS = {
     FLOAT: "the file keeps its weights in float",
     UNMATCHED: "the int8 file has no tensor with the name of its output",
@@ -57,7 +62,7 @@ def compare_models(
     notes: Sequence[str] = (),
     progress: Progress = ignore_progress,
 ) -> Comparison:
-    """`reasons` says, by the names of nodes, why they stayed in float. The feeds are read three times."""
+    """`reasons` says, by the names of nodes, why they stayed in float. The feeds are read several times."""
     if not len(feeds):
         raise ValueError("there is no data to compare the models on")
     threads = resolve_threads(threads)
@@ -69,10 +74,11 @@ def compare_models(
     pairing = Pairing(float_graph, int8_graph)
     gains = channel_gains(pairing) if int8_model.metadata.producer_name == "exact8" else {}
 
-    def each_feed(stage: str) -> Iterator[_Feed]:
-        for done, feed in enumerate(feeds):
-            progress(stage, done, len(feeds))
-            yield _checked(feed, done, float_graph, int8_graph)
+    def each_feed(stage: str, step: int = 1) -> Iterator[_Feed]:
+        for index, feed in enumerate(feeds):
+            progress(stage, index, len(feeds))
+            if not index % step:
+                yield _checked(feed, index, float_graph, int8_graph)
 
     first = _checked(next(iter(feeds)), 0, float_graph, int8_graph)
     engines = [Engine(graph, threads) for graph in (float_graph, int8_graph)]
@@ -81,6 +87,10 @@ def compare_models(
     float_seconds, int8_seconds = _median_seconds(engines, first)
     time_shares = _time_shares(engines[1], first)
     engines.clear()
+    step = -(-len(feeds) // max(_LAYER_VALUES // max(_values_in_layers(pairing, first, threads), 1), 1))
+    some_feeds = functools.partial(each_feed, step=step)
+    if step > 1:
+        notes = [*notes, f"The layers' figures are for {-(-len(feeds) // step)} of the feeds."]
     comparison = Comparison(
         ModelFacts(str(float_path), float_bytes, float_seconds),
         ModelFacts(str(int8_path), int8_bytes, int8_seconds),
@@ -89,16 +99,30 @@ def compare_models(
         len(feeds),
         {name: list(array.shape) for name, array in first.items()},
         outputs,
-        _layer_errors(pairing, gains, threads, each_feed, reasons or {}),
+        _layer_errors(pairing, gains, threads, some_feeds, reasons or {}),
         saturating_weights(pairing.int8),
         time_shares,
         list(notes),
     )
     worst = {layer.name for layer in comparison.worst_layers(WORST_LAYERS)}
     shown = [layer for layer in pairing.matched if layer.node.name in worst]
-    histograms = _histograms(pairing, shown, gains, threads, each_feed)
+    histograms = _histograms(pairing, shown, gains, threads, some_feeds)
     layers = [replace(layer, histograms=histograms.get(layer.name, [])) for layer in comparison.layers]
-    return replace(comparison, layers=layers)
+    return replace(comparison, layers=layers, warnings=_complaints(comparison))
+
+
+def _complaints(comparison: Comparison) -> list[str]:
+    worst = min(comparison.outputs, key=lambda output: output.worst_group_sqnr)
+    if worst.worst_group_sqnr >= POOR_SQNR:
+        return []
+    names = [layer.name for layer in comparison.worst_layers(_NAMED_LAYERS)]
+    blamed = f" The layers with most error of their own are {listed(names)}." if names else ""
+    return [f"The result is poor: output {quoted(worst.name)} has {in_words(worst.worst_group_sqnr)}.{blamed}"]
+
+
+def _values_in_layers(pairing: Pairing, feed: _Feed, threads: int) -> int:
+    ends = [layer.chain[-1] for layer in pairing.matched]
+    return sum(values.size for values in _probe(pairing.float.graph, ends, threads)(feed).values()) if ends else 0
 
 
 def _read(path: Path) -> tuple[ParsedModel, int]:
@@ -173,7 +197,10 @@ def _layer_errors(
             scaled = {name: value * gains[name] if name in gains else value for name, value in values.items()}
             for side, (engine, inputs) in enumerate(((alone, scaled), (together, feed))):
                 for pair, end, actual in zip(tallies.values(), ends, run_with_fixed_noise(engine, inputs), strict=True):
-                    pair[side].add(values[end], actual / gains[end] if end in gains else actual)
+                    expected, actual = values[end], actual / gains[end] if end in gains else actual
+                    pair[side].add(
+                        *map(thinned, (expected, actual)) if expected.shape == actual.shape else (expected, actual)
+                    )
     errors = []
     for layer in pairing.layers:
         own, accumulated = [noise.sqnr() for noise in tallies.get(layer.node, ())] or (None, None)

@@ -26,7 +26,11 @@ class OutputError:
     cosine: float | None
     """The mean over the vectors along the last axis."""
     top1_agreement: float | None
-    """For an output of shape [batch, classes]."""
+    """For an output of shape [batch, classes], and for a language model's logits."""
+    worst_group_sqnr: float
+    """Of its worst group of channels, which may be much quieter than the others."""
+    divergence: float | None
+    """For a language model's logits: the mean KL divergence of the next token, in nats."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class Comparison:
     time_shares: dict[str, float]
     """Of the int8 model's run, by the kind of kernel."""
     notes: list[str]
+    warnings: list[str] = field(default_factory=list)
+    """What is poor about the result."""
 
     def worst_layers(self, count: int) -> list[LayerError]:
         measured = [layer for layer in self.layers if layer.scheme != FLOAT and layer.own_sqnr is not None]

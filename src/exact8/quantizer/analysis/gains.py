@@ -42,12 +42,13 @@ def channel_gains(pairing: Pairing) -> dict[str, Array]:
 def _fitted(pairing: Pairing, layer: PairedLayer, input_gain: Array | None) -> Array | None:
     """By least squares, from the weights of each output channel."""
     node, before = layer.node, _float_weights(pairing.float, layer)
-    after = _rounded_weights(pairing.int8, pairing.nodes_of(layer))
-    if before is None or after is None or before.shape != after.shape:
+    after, factor = _rounded_weights(pairing.int8, pairing.nodes_of(layer))
+    if before is None or after is None or before.shape != (after := _outputs_first(node, after)).shape:
         return None
     groups = node.attributes.get("group", 1)
     grouped = (groups, len(before) // groups, before.shape[1], -1)
-    factor = 1 if input_gain is None else input_gain.reshape(groups, 1, -1, 1)
+    factor = factor.ravel() * (1 if input_gain is None else input_gain.ravel())
+    factor = factor.reshape(groups, 1, -1, 1) if factor.size > 1 else factor
     products = (after.reshape(grouped) * factor * before.reshape(grouped)).sum((2, 3), dtype=np.float64)
     gain = _ratio(products, np.square(before).reshape(grouped).sum((2, 3), dtype=np.float64))
     if biases := _biases(pairing, layer):
@@ -58,7 +59,7 @@ def _fitted(pairing: Pairing, layer: PairedLayer, input_gain: Array | None) -> A
 
 def _biases(pairing: Pairing, layer: PairedLayer) -> tuple[Array, Array] | None:
     """A convolution's, before and after."""
-    twin = next((node for node in pairing.nodes_of(layer) if node.op == "Conv"), None)
+    twin = next((node for node in pairing.nodes_of(layer) if node.op in ("Conv", "ConvTranspose")), None)
     if twin is None or min(len(twin.inputs), len(layer.node.inputs)) < 3:
         return None
     before, after = _constant(pairing.float, layer.node.inputs[2]), _constant(pairing.int8, twin.inputs[2])
@@ -73,8 +74,7 @@ def _float_weights(model: Wiring, layer: PairedLayer) -> Array | None:
     node, weights = layer.node, _constant(model, layer.node.inputs[1])
     if weights is None or weights.ndim < 2:
         return None
-    if node.op != "Conv" and not node.attributes.get("transB"):
-        weights = weights.T
+    weights = weights if node.attributes.get("transB") else _outputs_first(node, weights)
     factor = np.asarray(node.attributes.get("alpha", 1), np.float32)
     for norm in filter(None, (model.producer(name, "BatchNormalization") for name in layer.chain)):
         scale, variance = _constant(model, norm.inputs[1]), _constant(model, norm.inputs[4])
@@ -83,20 +83,29 @@ def _float_weights(model: Wiring, layer: PairedLayer) -> Array | None:
     return np.asarray(weights * factor.reshape(-1, *(1,) * (weights.ndim - 1)))
 
 
-def _rounded_weights(model: Wiring, nodes: list[Node]) -> Array | None:
-    """Laid out likewise, with the factors that the layer applies to its input folded in."""
-    constants, smoothing, codes = model.graph.constants, np.ones(()), None
+def _outputs_first(node: Node, weights: Array) -> Array:
+    if node.op == "ConvTranspose":
+        groups = node.attributes.get("group", 1)
+        swapped = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
+        return swapped.reshape(-1, *swapped.shape[2:])
+    return weights if node.op == "Conv" else weights.reshape(-1, weights.shape[-1]).T
+
+
+def _rounded_weights(model: Wiring, nodes: list[Node]) -> tuple[Array | None, Array]:
+    """As the file lays them out, and the factors that the layer applies to its input."""
+    constants, factors, codes = model.graph.constants, np.ones(()), None
     for node in nodes:
         read = [constants[name] for name in node.inputs if name in constants]
         if node.op == "DequantizeLinear" and read and read[0].ndim > 1:
-            return np.asarray(read[0] * read[1].reshape(-1, *(1,) * (read[0].ndim - 1)))
-        if node.op == "MatMulInteger" and read:
+            trailing = read[0].ndim - 1 - node.attributes.get("axis", 1)
+            return read[0] * read[1].reshape(-1, *(1,) * trailing), factors
+        if node.op == "MatMulInteger" and node.inputs[1] in constants:
             codes = read[0]
         elif node.op == "Mul" and read:
             if codes is not None:
-                return np.asarray((codes * read[0]).T * smoothing)
-            smoothing = read[0]
-    return None
+                return codes * read[0], factors
+            factors = read[0]
+    return None, factors
 
 
 def _constant_ratio(pairing: Pairing, node: Node) -> Array | None:
@@ -109,9 +118,7 @@ def _constant_ratio(pairing: Pairing, node: Node) -> Array | None:
 
 
 def _constant(model: Wiring, name: str) -> Array | None:
-    while source := model.producer(name, "Identity"):
-        name = source.inputs[0]
-    return model.graph.constants.get(name)
+    return model.constants.get(name)
 
 
 def _ratio(after: Array, before: Array) -> Array:

@@ -8,45 +8,18 @@ import numpy as np
 
 from exact8.numerics import Array
 
+from ..fidelity import GroupedNoise
 from .findings import OutputError
 
-
-class Noise:
-    """Values that are equal count as no error even if they are not finite, as masks often are."""
-
-    def __init__(self) -> None:
-        self._signal = self._noise = self.largest = 0.0
-        self._is_comparable = True
-
-    def add(self, expected: Array, actual: Array) -> None:
-        if expected.shape != actual.shape:
-            self._is_comparable = False
-            return
-        with np.errstate(all="ignore"):
-            signal = expected.astype(np.float64).ravel()
-            error = signal - actual.ravel()
-            if not np.isfinite(error).all():
-                is_same = (signal == actual.ravel()) | (np.isnan(signal) & np.isnan(actual.ravel()))
-                error = np.where(is_same, 0, np.where(np.isfinite(error), error, np.inf))
-                signal = signal[np.isfinite(signal)]
-            self._signal += float(np.einsum("i,i", signal, signal))
-            self._noise += float(np.einsum("i,i", error, error))
-        self.largest = max(self.largest, float(error.max(initial=0)), -float(error.min(initial=0)))
-
-    def sqnr(self) -> float | None:
-        """None if the shapes differed."""
-        if not self._is_comparable:
-            return None
-        if not self._noise:
-            return math.inf
-        ratio = self._signal / self._noise
-        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+_LEAST_VOCABULARY = 256
+_ENOUGH_VALUES, _PRIMES = 1 << 15, (17, 67, 257, 1031)
 
 
 class OutputTally:
     def __init__(self, name: str) -> None:
-        self._name, self._noise = name, Noise()
+        self._name, self._noise = name, GroupedNoise()
         self._cosines, self._vectors, self._agreed, self._answers = 0.0, 0, 0, 0
+        self._divergence: float | None = None
 
     def add(self, expected: Array, actual: Array) -> None:
         self._noise.add(expected, actual)
@@ -57,9 +30,14 @@ class OutputTally:
             cosines = (a * b).sum(-1) / (np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1))
         self._cosines += float(np.where(np.isfinite(cosines), cosines, (a == b).all(-1)).sum())
         self._vectors += cosines.size
-        if expected.ndim == 2:
+        is_over_words = self._name == "logits" and expected.ndim == 3 and expected.shape[-1] >= _LEAST_VOCABULARY
+        if expected.ndim == 2 or is_over_words:
             self._agreed += int(np.count_nonzero(a.argmax(-1) == b.argmax(-1)))
-            self._answers += len(a)
+            self._answers += cosines.size
+        if is_over_words:
+            with np.errstate(all="ignore"):
+                a, b = _log_probabilities(a), _log_probabilities(b)
+                self._divergence = (self._divergence or 0.0) + float(np.nansum(np.exp(a) * (a - b)))
 
     def result(self) -> OutputError:
         sqnr = self._noise.sqnr()
@@ -69,7 +47,20 @@ class OutputTally:
             math.inf if sqnr is None else self._noise.largest,
             self._cosines / self._vectors if self._vectors else None,
             self._agreed / self._answers if self._answers else None,
+            self._noise.least_sqnr(),
+            self._divergence and self._divergence / self._answers,
         )
+
+
+def _log_probabilities(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+def thinned(values: Array) -> Array:
+    """Enough of a large tensor to judge it by. The step is a prime, so that it favours no row, column or channel."""
+    step = next((prime for prime in _PRIMES if values.size <= prime * _ENOUGH_VALUES), _PRIMES[-1])
+    return values if values.size <= _PRIMES[0] * _ENOUGH_VALUES // 4 else values.reshape(-1)[::step]
 
 
 class Spread:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 
 from exact8.graph.model import Graph, Node, names_read
+
+from ..constants import Constants
 
 
 class Wiring:
@@ -19,6 +22,10 @@ class Wiring:
                 self.readers[name].append(node)
             if not self.varying.isdisjoint(names_read(node)):
                 self.varying.update(filter(None, node.outputs))
+
+    @functools.cached_property
+    def constants(self) -> Constants:
+        return Constants(self.graph)
 
     def producer(self, name: str, op: str) -> Node | None:
         """The node that makes a tensor, if it is this operator of any domain."""

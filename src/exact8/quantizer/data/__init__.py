@@ -11,7 +11,7 @@ from .arrays import array_samples
 from .image_files import IMAGE_SUFFIXES
 from .images import image_samples
 from .samples import Preparation, Samples
-from .text import TEXT_SUFFIXES, text_samples
+from .text import TEXT_SUFFIXES, read_texts, text_samples
 
 __all__ = ["Preparation", "Samples", "names_arrays", "open_samples"]
 
@@ -22,7 +22,7 @@ def open_samples(arguments: Sequence[str], ports: Sequence[NodeArg], preparation
     if names_arrays(arguments):
         return array_samples(arguments, ports)
     if all(map(_is_text, paths)):
-        return text_samples(paths, ports, preparation)
+        return text_samples(read_texts(paths), ports, preparation)
     if all(map(_is_pictorial, paths)):
         return image_samples(paths, ports, preparation)
     raise ValueError("images, text and arrays cannot be mixed: give one kind")

@@ -31,13 +31,12 @@ def read_texts(paths: Sequence[Path]) -> list[str]:
     return [text for path in paths for text in _lines(path)]
 
 
-def text_samples(paths: Sequence[Path], ports: Sequence[NodeArg], preparation: Preparation) -> Samples:
+def text_samples(texts: Sequence[str], ports: Sequence[NodeArg], preparation: Preparation) -> Samples:
     """A text is padded only where the model fixes its length or batch size. A decoder starts with an empty cache."""
     tokens = [port for port in ports if not is_cache_input(port)]
     if not tokens:
         raise ValueError("text needs a model with an input for token ids")
     fields = {port.name: _field(port, len(tokens)) for port in tokens}
-    texts = read_texts(paths)
     length = next(filter(None, (fixed_size(port, 1) for port in tokens)), None)
     size = next(filter(None, (fixed_size(port, 0) for port in tokens)), 1)
     encoder = text_encoder(preparation, length, size)

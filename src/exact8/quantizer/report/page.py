@@ -40,6 +40,7 @@ def _overview(comparison: Comparison) -> Iterator[Markup]:
     yield _faint(f"Compared with {PurePath(before.path).name}")
     tiles = [tag("div", name, tag("b", value), _faint(detail), class_="card") for name, value, detail in cards]
     yield tag("div", *tiles, class_="row")
+    yield from (tag("div", warning, class_="warning") for warning in comparison.warnings)
     if comparison.saturation:
         nodes = tag("details", tag("summary", "The layers"), _table(summary.saturation_table(comparison)))
         warning = summary.saturation_warning(comparison).replace("`", "")
@@ -54,7 +55,7 @@ def _overview(comparison: Comparison) -> Iterator[Markup]:
 
 def _layers(comparison: Comparison) -> Iterator[Markup]:
     yield tag("h2", "Where the error comes from")
-    yield tag("p", f"Layers: {summary.schemes(comparison)}.")
+    yield tag("p", f"Layers: {summary.schemes(comparison.layers)}.")
     worst = comparison.worst_layers(WORST_LAYERS)
     if worst:
         yield tag("p", tag("b", "● Own", class_="own"), ": the layer alone, given the float model's inputs to it.")
@@ -83,7 +84,7 @@ def _layer_card(rank: int, layer: LayerError) -> Markup:
 
 def _float_work(comparison: Comparison) -> Iterator[Markup]:
     yield tag("h2", "What stayed in float")
-    groups = summary.layers_by_reason(comparison)
+    groups = summary.layers_by_reason(comparison.layers)
     if comparison.layers and not groups:
         yield tag("p", "Every layer with weights has them in int8.")
     for reason, names in groups.items():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..analysis.findings import Comparison, LayerError, TensorHistogram
+from ..result import LayerResult
 
 _KINDS = {"int8": "int8 kernels", "float": "float kernels", "integer": "other integer kernels", "numpy": "NumPy"}
 
@@ -48,14 +49,17 @@ def models_table(comparison: Comparison) -> Table:
 
 
 def outputs_table(comparison: Comparison) -> Table:
-    headings = ["SQNR", "Largest error", "Mean cosine", "Same top-1"]
+    has_words = any(output.divergence is not None for output in comparison.outputs)
+    headings = ["SQNR", "Worst group", "Largest error", "Mean cosine", "Same top-1", *["KL divergence"] * has_words]
     rows = [
         [
             output.name,
             decibels(output.sqnr),
+            decibels(output.worst_group_sqnr),
             f"{output.max_error:.3g}",
             "-" if output.cosine is None else f"{output.cosine:.5f}",
             "-" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
+            *["-" if output.divergence is None else f"{output.divergence:.4f}"] * has_words,
         ]
         for output in comparison.outputs
     ]
@@ -76,8 +80,8 @@ def span(histogram: TensorHistogram) -> str:
     return f"{histogram.low:.3g} to {histogram.high:.3g}"
 
 
-def schemes(comparison: Comparison) -> str:
-    counts = Counter(layer.scheme for layer in comparison.layers)
+def schemes(layers: Sequence[LayerError | LayerResult]) -> str:
+    counts = Counter(layer.scheme for layer in layers)
     return ", ".join(f"{count} {scheme}" for scheme, count in counts.most_common()) or "none with weights"
 
 
@@ -94,9 +98,9 @@ def setting(comparison: Comparison) -> str:
     )
 
 
-def layers_by_reason(comparison: Comparison) -> dict[str, list[str]]:
+def layers_by_reason(layers: Sequence[LayerError | LayerResult]) -> dict[str, list[str]]:
     groups = defaultdict(list)
-    for layer in comparison.layers:
+    for layer in layers:
         if layer.reason:
             groups[layer.reason].append(layer.name)
     return groups

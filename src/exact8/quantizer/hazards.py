@@ -1,0 +1,49 @@
+"""Returns to float the layers that int8 is known to serve badly, or that calibration says nothing about."""
+
+from __future__ import annotations
+
+from exact8.graph.model import all_nodes, names_read
+
+from .calibration import Calibration
+from .constants import Constants
+from .editing import Links, upstream
+from .layers import FloatLayer, Network
+from .placement import MOVES
+
+_DECODER_SHARE = 0.002
+"""Of all weights. A last layer under this gains no time or size, and nothing after it averages its errors away."""
+
+
+def avoid_known_hazards(network: Network) -> None:
+    links, layers = Links(network.graph), network.with_scheme("static", "per-row")
+    before_layers = upstream(network.graph, [layer.input for layer in layers])
+    total = sum(layer.weights.size for layer in network.with_scheme())
+    for layer in layers:
+        source = links.producers.get(layer.input)
+        while source and source.op in (*MOVES, "Identity"):
+            source = links.producers.get(source.inputs[0])
+        if source and source.op == "Softmax":
+            layer.reason = "it reads probabilities, and rounding would lose the small ones"
+        elif layer.output not in before_layers and layer.weights.size < _DECODER_SHARE * total:
+            layer.reason = "it is small, and only decodes a result"
+
+
+def avoid_unmeasured(network: Network, calibration: Calibration) -> list[FloatLayer]:
+    """Returns the dense layers whose statistics say nothing. They need no range, so they stay in int8."""
+    layers, constants = network.with_scheme("static", "per-row"), Constants(network.graph)
+    fixed = {name for name, sizes in (calibration.inputs | calibration.activations).items() if not sizes.varies}
+    for node in all_nodes(network.graph):
+        sources = [name for name in names_read(node) if name not in constants]
+        if sources and fixed.issuperset(sources):
+            fixed.update(node.outputs)
+    for layer in network.with_scheme("static"):
+        if not calibration.activations[layer.input].is_seen:
+            layer.reason = "the calibration data never reaches it"
+        elif layer.input in fixed:
+            is_zero = not calibration.activations[layer.input].peak.any()
+            layer.reason = (
+                f"its input is {'zero' if is_zero else 'the same'} in all calibration data, so its range is unknown"
+            )
+    network.unrounded |= fixed | {name for name, sizes in calibration.activations.items() if not sizes.is_finite}
+    families = {calibration.rows[each] for each in layers if each in calibration.rows and each.input not in fixed}
+    return [layer for layer, rows in calibration.rows.items() if rows not in families or not len(rows.rows)]
