@@ -25,7 +25,7 @@ COMPANIONS = (
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
-class SentenceModule(NamedTuple):
+class _SentenceModule(NamedTuple):
     kind: str
     """Its class, such as "Pooling"."""
     path: PurePosixPath
@@ -36,14 +36,22 @@ def copy_companions(source: ModelFolder, draft: Path) -> None:
     for name in COMPANIONS:
         if not (draft / name).exists() and (data := source.read(name)) is not None:
             (draft / name).write_bytes(data)
-    for kind, path in sentence_modules(source):
+    for kind, path in _sentence_modules(source):
         if path.parts and not kind.endswith("Transformer"):
             (draft / path).mkdir(parents=True, exist_ok=True)
             _copy_first(source, draft, [path / "config.json"])
             _copy_first(source, draft, [path / name for name in _MODULE_WEIGHTS])
 
 
-def sentence_modules(folder: ModelFolder) -> list[SentenceModule]:
+def is_embedder(folder: ModelFolder) -> bool:
+    """Whether sentence-transformers would read its hidden states, whatever head its config names."""
+    kinds = {module.kind for module in _sentence_modules(folder)}
+    if not kinds or "SpladePooling" in kinds:
+        return False
+    return (folder.settings("config_sentence_transformers.json") or {}).get("model_type") != "CrossEncoder"
+
+
+def _sentence_modules(folder: ModelFolder) -> list[_SentenceModule]:
     """The stages of a sentence-transformers model. Other models have none."""
     if (text := folder.text(_MODULES)) is None:
         return []
@@ -54,7 +62,7 @@ def sentence_modules(folder: ModelFolder) -> list[SentenceModule]:
     for _, path in listed:
         if path.parts and (not hub.stays_inside(str(path)) or PureWindowsPath(path).drive):
             raise folder.error(_MODULES, f"names {quoted(str(path))}, which is outside the folder")
-    return [SentenceModule(*module) for module in listed]
+    return [_SentenceModule(*module) for module in listed]
 
 
 def _copy_first(source: ModelFolder, draft: Path, names: list[PurePosixPath]) -> None:

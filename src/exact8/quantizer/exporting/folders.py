@@ -13,7 +13,7 @@ from exact8.generation.folder import ModelFolder
 from exact8.graph.model import ModelError
 from exact8.progress import Progress, ignore_progress
 
-from ..companions import sentence_modules
+from ..companions import is_embedder
 from .decoders import export_decoder
 from .images import export_image_model
 from .pretrained import load_model, model_class, read_config
@@ -68,14 +68,6 @@ def _plan(folder: ModelFolder) -> tuple[Any, Any, _Exporter]:
             kind = model_class(config, is_headless=is_headless)
             _refuse_branches(config)
             return config, kind, _exporter(kind, processor)
-
-
-def is_embedder(folder: ModelFolder) -> bool:
-    """Whether sentence-transformers would read its hidden states, whatever head its config names."""
-    kinds = {module.kind for module in sentence_modules(folder)}
-    if not kinds or "SpladePooling" in kinds:
-        return False
-    return (folder.settings("config_sentence_transformers.json") or {}).get("model_type") != "CrossEncoder"
 
 
 @contextmanager
