@@ -29,7 +29,7 @@ def _run(*command: object) -> None:
     subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
 
 
-def _checkpoint() -> Path:
+def checkpoint() -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(SMOLLM2, allow_patterns=[*_SETTINGS, "model.safetensors", "merges.txt"]))
@@ -39,7 +39,7 @@ def genai_folder(bits: int) -> Path:
     def build(target: Path) -> None:
         options = "-p", f"int{bits}", "-e", "cpu", "--extra_options", "hf_token=false", "accuracy_level=4"
         builder = sys.executable, "-m", "onnxruntime_genai.models.builder"
-        _run(*builder, "-i", _checkpoint(), "-o", target, "-c", target.with_name("cache"), *options)
+        _run(*builder, "-i", checkpoint(), "-o", target, "-c", target.with_name("cache"), *options)
 
     return _built(f"smollm2-genai-int{bits}", build)
 
@@ -51,7 +51,7 @@ def optimum_folder(variant: str) -> Path:
         target.mkdir()
         (target / "model.onnx").hardlink_to(model_path("smollm2", variant))
         for pattern in _SETTINGS:
-            for file in _checkpoint().glob(pattern):
+            for file in checkpoint().glob(pattern):
                 shutil.copyfile(file, target / file.name)
 
     return _built(f"smollm2-optimum-{variant}", build)
@@ -59,9 +59,7 @@ def optimum_folder(variant: str) -> Path:
 
 def gguf_file(llama_cpp: Path, bits: int) -> Path:
     def convert(target: Path) -> None:
-        _run(
-            sys.executable, llama_cpp / "convert_hf_to_gguf.py", _checkpoint(), "--outfile", target, "--outtype", "f16"
-        )
+        _run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", checkpoint(), "--outfile", target, "--outtype", "f16")
 
     def quantize(target: Path) -> None:
         _run(llama_cpp / "build/bin/llama-quantize", _built("smollm2-f16.gguf", convert), target, f"Q{bits}_0")

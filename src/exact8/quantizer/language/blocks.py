@@ -8,15 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from exact8.numerics import Array, ceil_div
 
 BLOCK = 32
-_SCALE_TYPE = ml_dtypes.bfloat16
-"""float16 would have too little range for the steps of small 8-bit weights."""
-_LEAST_SCALE = 2.0**-60
+_SCALE_RANGE = 2.0**-24, 65504.0
+"""That of float16."""
+_LEAST_INPUT_STEP = 2.0**-120
 _SHRINKS = np.array([1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.78], np.float32)
 """Of the 4-bit step, from the one that just spans a block. Each is tried with the two nearest zero points."""
 _TRIED_ROWS = 8192
@@ -30,7 +29,7 @@ class Blocks(NamedTuple):
     codes: Array
     """uint8 [rows, blocks, bytes]."""
     scales: Array
-    """[rows, blocks]."""
+    """float16 [rows, blocks]."""
     zero_points: Array | None
     """uint8 [rows, blocks], not yet packed. 8-bit codes have none, and so count from 128."""
 
@@ -73,7 +72,7 @@ def as_multiplied(x: Array) -> Array:
     """Activations as MatMulNBits rounds them."""
     blocks = in_blocks(x)
     peaks = np.abs(blocks.reshape(-1, BLOCK).T, order="C").max(0)  # NumPy is slow along a short last axis.
-    steps = np.maximum(peaks / 127, _LEAST_SCALE).reshape(*blocks.shape[:-1], 1)
+    steps = np.maximum(peaks / 127, _LEAST_INPUT_STEP).reshape(*blocks.shape[:-1], 1)
     result = np.rint(blocks / steps)
     result *= steps
     return np.asarray(result.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]])
@@ -122,7 +121,7 @@ def _round_rows(weights: Array, feedback: Feedback, bits: int) -> Blocks:
         chosen, scales[block], zero_points[block] = tried[:, best, rows], steps[best, rows], zeros[best, rows]
         codes[columns], errors[own] = chosen + zero_points[block], ordered[own] - chosen * scales[block]
         start = own.stop
-    by_block, stored_scales = in_blocks(np.ascontiguousarray(codes.T)), scales.T.astype(_SCALE_TYPE, order="C")
+    by_block, stored_scales = in_blocks(np.ascontiguousarray(codes.T)), scales.T.astype(np.float16, order="C")
     if bits == 8:
         return Blocks(bits, by_block, stored_scales, None)
     return Blocks(bits, in_pairs(by_block), stored_scales, zero_points.T.astype(np.uint8, order="C"))
@@ -131,8 +130,8 @@ def _round_rows(weights: Array, feedback: Feedback, bits: int) -> Blocks:
 def _ranges(targets: Array, bits: int) -> tuple[Array, Array]:
     """The steps and zero points to try, as [ranges, rows]."""
     low, high = targets.min(0, initial=0), targets.max(0, initial=0)
-    wanted = np.maximum(-low, high)[None] / 126.5 if bits == 8 else (high - low) / 15 * _SHRINKS[:, None]
-    steps = np.maximum(wanted, _LEAST_SCALE).astype(_SCALE_TYPE).astype(np.float32)
+    wanted = np.maximum(-low, high)[None] / 127 if bits == 8 else (high - low) / 15 * _SHRINKS[:, None]
+    steps = np.clip(wanted, *_SCALE_RANGE).astype(np.float16).astype(np.float32)
     if bits == 8:
         return steps, np.full_like(steps, 128)
     below = np.floor(7.5 - (low + high) / 2 / steps)

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - It gives NumPy the name "bfloat16", which safetensors looks up.
 import numpy as np
 
 from exact8 import hub
 from exact8.extras import optional_module
 from exact8.generation.folder import ModelFolder
 from exact8.graph.model import ModelError, quoted
-from exact8.numerics import Array
+from exact8.numerics import Array, bfloat16
 
 from .architecture import CONFIG, EMBEDDING, HEAD, family_of, in_layer, read_architecture
 
@@ -55,6 +54,7 @@ class Checkpoint:
     def __init__(self, folder: ModelFolder) -> None:
         self.architecture, self._folder = read_architecture(folder), folder
         self._library = optional_module("safetensors", "safetensors", "chat", "a language model's weights")
+        bfloat16()  # It registers the type with NumPy, where safetensors looks it up by name.
         self._files = weight_files(folder)
         self._file_of: dict[str, str] = {}
         found: dict[str, tuple[str, tuple[int, ...]]] = {}

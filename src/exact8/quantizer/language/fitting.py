@@ -1,14 +1,9 @@
-"""Rounds the layers in order. Each is fitted to give the float model's output from the quantized model's input.
-
-So a layer also makes up for part of the error of those before it.
-"""
+"""Rounds one layer's projections, for the inputs that the float model gives them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from exact8.numerics import Array
 
@@ -21,11 +16,19 @@ _SOURCES = {QUERY: FIRST_NORM, MIX: VALUE, GATE: SECOND_NORM, DOWN: UP}
 """The weights that a projection's input is in proportion to."""
 
 
-class Pair(NamedTuple):
-    """The same activations in the float model and in the quantized one."""
+@dataclass
+class RoundedLayer(Layer):
+    """It computes as the written file does, but for the order of float sums."""
 
-    exact: Array
-    rounded: Array
+    blocks: dict[str, Blocks]
+
+    @staticmethod
+    def of(layer: Layer, blocks: dict[str, Blocks]) -> RoundedLayer:
+        values = {name: each.values(layer.weights[name].shape[1]) for name, each in blocks.items()}
+        return RoundedLayer(layer.design, layer.index, layer.weights | values, layer.biases, blocks)
+
+    def project(self, name: str, x: Array) -> Array:
+        return super().project(name, as_multiplied(x) if name in self.blocks else x)
 
 
 def balance(layer: Layer, factors: Mapping[str, Array]) -> None:
@@ -41,59 +44,27 @@ def balance(layer: Layer, factors: Mapping[str, Array]) -> None:
                 layer.biases[source] = layer.biases[source] / own
 
 
-class LayerFit:
-    """Only the first `fitted` sequences have a say. A matrix with no `bits` stays in float."""
+def round_layer(layer: Layer, x: Array, bits: Mapping[str, int]) -> dict[str, Blocks]:
+    """It turns `x` from the layer's input into its output, in place. A matrix with no `bits` is left out."""
+    blocks: dict[str, Blocks] = {}
 
-    def __init__(self, layer: Layer, bits: Mapping[str, int], fitted: int) -> None:
-        self._layer, self._fitted = layer, fitted
-        self._bits = {name: bits[full] for name in layer.weights if (full := in_layer(layer.index, name)) in bits}
-        self.blocks: dict[str, Blocks] = {}
+    def round_readers(inputs: Array, *names: str) -> None:
+        chosen = {name: bits[full] for name in names if (full := in_layer(layer.index, name)) in bits}
+        pieces: dict[str, list[Blocks]] = {name: [] for name in chosen}
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        for part in segments(rows.shape[1]) if chosen else ():
+            feedback = Feedback.of(damped_products(rows[:, part]))
+            for name, own in chosen.items():
+                pieces[name].append(round_in_blocks(layer.weights[name][:, part], feedback, own))
+        blocks.update({name: joined(each, 1) for name, each in pieces.items()})
 
-    def run(self, x: Pair) -> Pair:
-        """From the layer's input to its output. It fills `blocks`."""
-        attended = _each(self._layer.attend, *self._project((QUERY, KEY, VALUE), self._normalized(FIRST_NORM, x)))
-        (x,) = self._project((MIX,), attended, x)
-        del attended
-        (x,) = self._project((DOWN,), _each(gated, *self._project((GATE, UP), self._normalized(SECOND_NORM, x))), x)
-        return x
+    def add_branch(inputs: Array, name: str) -> None:
+        x[...] += layer.project(name, inputs)
+        inputs *= inverse_rms(x, layer.design.epsilon)  # As the next norm will scale each token's error.
+        round_readers(inputs, name)
 
-    def _normalized(self, name: str, x: Pair) -> Pair:
-        return _each(lambda each: self._layer.normalized(name, each), x)
-
-    def _project(self, names: Sequence[str], x: Pair, residual: Pair | None = None) -> list[Pair]:
-        layer, results = self._layer, {}
-        multiplied = by_sequence(as_multiplied, x.rounded)
-        for name in names:
-            exact = layer.project(name, x.exact)
-            rounded = layer.project(name, multiplied if name in self._bits else x.rounded)
-            if residual:
-                exact += residual.exact
-                rounded += residual.rounded
-            results[name] = Pair(exact, rounded)
-        if chosen := {name: results[name] for name in names if name in self._bits}:
-            # The next norm divides a token's error by its size.
-            emphasis = inverse_rms(exact[: self._fitted], layer.design.epsilon) if residual else np.ones((), np.float32)
-            self._round(multiplied, chosen, emphasis)
-        return list(results.values())
-
-    def _round(self, x: Array, outputs: Mapping[str, Pair], emphasis: Array) -> None:
-        """The rounded outputs are those of the float weights at first, and follow as their columns are rounded."""
-        pieces: dict[str, list[Blocks]] = {name: [] for name in outputs}
-        for part in segments(x.shape[-1]):
-            rows = (x[: self._fitted, :, part] * emphasis).reshape(-1, part.stop - part.start)
-            curvature = damped_products(rows)
-            feedback = Feedback.of(curvature)
-            for name, (exact, rounded) in outputs.items():
-                missed = exact[: self._fitted] - rounded[: self._fitted]
-                missed *= emphasis
-                weights = self._layer.weights[name][:, part]
-                wanted = weights + np.linalg.solve(curvature, rows.T @ missed.reshape(len(rows), -1)).T
-                pieces[name].append(round_in_blocks(wanted, feedback, self._bits[name]))
-                change = (pieces[name][-1].values(rows.shape[1]) - weights).T
-                for inputs, output in zip(x, rounded, strict=True):
-                    output += inputs[:, part] @ change
-        self.blocks |= {name: joined(each, 1) for name, each in pieces.items()}
-
-
-def _each(function: Callable[..., Array], *pairs: Pair) -> Pair:
-    return Pair(*(by_sequence(function, *side) for side in zip(*pairs, strict=True)))
+    round_readers(normal := layer.normalized(FIRST_NORM, x), QUERY, KEY, VALUE)
+    add_branch(by_sequence(layer.attend, *(layer.project(name, normal) for name in (QUERY, KEY, VALUE))), MIX)
+    round_readers(normal := layer.normalized(SECOND_NORM, x), GATE, UP)
+    add_branch(by_sequence(lambda own: gated(layer.project(GATE, own), layer.project(UP, own)), normal), DOWN)
+    return blocks

@@ -13,9 +13,15 @@ from .architecture import EMBEDDING, HEAD, LAST_NORM
 from .assembly import constants_of
 from .blocks import Blocks, Feedback, as_multiplied, joined, round_in_blocks
 from .checkpoint import Checkpoint
-from .fitting import Pair
 from .forward import Tables, normalized, softmax
 from .survey import Survey
+
+
+class Pair(NamedTuple):
+    """The same activations in the float model and in the quantized one."""
+
+    exact: Array
+    rounded: Array
 
 
 class Agreement(NamedTuple):

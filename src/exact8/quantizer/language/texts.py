@@ -20,7 +20,7 @@ from exact8.progress import Progress
 from .authoring import Opening, written_by_model
 from .checkpoint import Checkpoint
 
-SEQUENCES, LENGTH = 32, 256
+SEQUENCES, LENGTH = 48, 256
 MIN_TOKENS = 64
 _HELD_OUT_SHARE = 8
 _CHAT_SHARE = 4

@@ -22,12 +22,13 @@ from ..writing import write_model
 from .allocation import allocate
 from .architecture import EMBEDDING, HEAD, Architecture, in_layer
 from .assembly import GENAI_CONFIG, MODEL_FILE, constants_of, decoder_graph, genai_config
+from .blocks import Blocks
 from .checkpoint import Checkpoint
-from .fitting import LayerFit, Pair, balance
-from .forward import Layer
+from .fitting import RoundedLayer, balance, round_layer
+from .forward import Layer, by_sequence
 from .shelf import Shelf
 from .survey import Survey, survey
-from .tables import Agreement, RoundedTables
+from .tables import Agreement, Pair, RoundedTables
 from .texts import Sample, sample_of
 
 _POOR_DIVERGENCE = {4: 0.25, 8: 0.02}
@@ -89,29 +90,31 @@ def _round_all(
     checkpoint: Checkpoint, sample: Sample, found: Survey, widths: Mapping[str, int], constants: Shelf, measure: bool,
     progress: Progress,
 ) -> Agreement | None:  # fmt: skip
-    """The held-out sequences go through both models beside the others."""
+    """The held-out sequences go through each layer twice: as it was, and as it is rounded."""
     progress("rounding the vocabulary", 0, None)
     tables, count = RoundedTables(checkpoint, found, widths), checkpoint.architecture.layers
     for name, value in tables.constants():
         constants.put(name, value)
-    x = tables.embedded(sample.tokens if measure else sample.tokens[: sample.fitted])
+    x = tables.embedded(sample.tokens[: sample.fitted]).exact
+    held_out = tables.embedded(sample.tokens[sample.fitted :]) if measure else None
     for index in tracked(range(count), count, "rounding the layers", progress):
         layer = Layer.read(checkpoint, index)
         balance(layer, found.factors)
-        fit = LayerFit(layer, widths, sample.fitted)
-        x = fit.run(x)
-        for name, value in _layer_constants(layer, fit):
+        blocks = round_layer(layer, x, widths)
+        for name, value in _layer_constants(layer, blocks):
             constants.put(name, value)
-        del layer, fit
-    if not measure:
+        if held_out:
+            held_out = Pair(*map(by_sequence, (layer, RoundedLayer.of(layer, blocks)), held_out))
+        del layer, blocks
+    if not held_out:
         return None
     progress("comparing with the float model", 0, None)
-    return tables.agreement(Pair(*(side[sample.fitted :] for side in x)))
+    return tables.agreement(held_out)
 
 
-def _layer_constants(layer: Layer, fit: LayerFit) -> Iterator[tuple[str, Array]]:
+def _layer_constants(layer: Layer, blocks: Mapping[str, Blocks]) -> Iterator[tuple[str, Array]]:
     for name, weights in layer.weights.items():
-        yield from constants_of(in_layer(layer.index, name), fit.blocks.get(name, weights)).items()
+        yield from constants_of(in_layer(layer.index, name), blocks.get(name, weights)).items()
     for name, bias in layer.biases.items():
         yield in_layer(layer.index, f"{name}.bias"), bias
 
