@@ -1,9 +1,12 @@
 """Quantizes ResNet-50, DistilBERT and MiniLM with default options, and measures the results.
 
-    python benchmarks/quantizer.py --images DIR --sentences TSV [--only MODEL] [--skip-accuracy] [--growth 6 64]
+    python benchmarks/quantizer.py --images DIR --sentences TSV [--only MODEL] [--other CHECKOUT] [--growth 6 64]
 
-Each model gets 64 calibration samples. ResNet-50 is judged on the other photographs, and the text models on all
-sentences. Speed is that of our file over that of the file from ONNX Runtime's quantizer, both in exact8.
+Each figure is the mean over three calibration sets of 64 samples, which share none. ResNet-50 is calibrated on every
+second photograph and judged on the others. The text models are judged on all sentences.
+
+Speed is that of our file over that of the file from ONNX Runtime's quantizer, both in exact8. With --other, another
+checkout of exact8 quantizes the same data, and its files are the rival.
 """
 
 from __future__ import annotations
@@ -11,6 +14,11 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
+import os
+import pickle
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -25,12 +33,23 @@ from workloads import load_images, load_sentences, model_path, tokenize
 
 import exact8
 
-SAMPLES, BATCH = 64, 8
+SAMPLES, SETS, BATCH = 64, 3, 8
 RIVALS = {"distilbert": "dynamic", "minilm": "dynamic", "resnet50": "qdq"}
+QUANTIZE = "import exact8, pickle, sys; exact8.quantize_model(*sys.argv[1:], pickle.load(sys.stdin.buffer))"
 
 
-def spread(total: int) -> list[int]:
-    return sorted({index * total // SAMPLES for index in range(SAMPLES)})
+def calibration_sets(total: int) -> list[list[int]]:
+    spread = [index * total // (SAMPLES * SETS) for index in range(SAMPLES * SETS)]
+    return [spread[first::SETS] for first in range(SETS)]
+
+
+def quantize(checkout: Path, source: Path, path: Path, feeds: list[Feed]) -> float:
+    """The seconds that it takes in a fresh process."""
+    environment, start = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}, time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-c", QUANTIZE, source, path], input=pickle.dumps(feeds), env=environment, check=True
+    )
+    return time.perf_counter() - start
 
 
 def batches(name: str, sentences: list[str]) -> list[Feed]:
@@ -49,17 +68,19 @@ def answers(session: exact8.InferenceSession, feeds: list[Feed]) -> np.ndarray:
     return np.concatenate(rows)
 
 
-def accuracy(name: str, path: Path, feeds: list[Feed]) -> None:
-    expected = answers(onnxruntime_session(model_path(name, "float"), 2), feeds)
-    for engine, session in (("exact8", exact8.InferenceSession(path)), ("ONNX Runtime", onnxruntime_session(path, 2))):
-        result = answers(session, feeds)
-        if name == "minilm":
-            cosines = (result * expected).sum(1) / np.linalg.norm(result, axis=1) / np.linalg.norm(expected, axis=1)
-            figure = f"mean cosine {cosines.mean():.5f}"
-        else:
-            changed = int((result.argmax(1) != expected.argmax(1)).sum())
-            figure = f"{changed} of {len(result)} answers changed, {1 - changed / len(result):.2%} agree"
-        print_row([name, engine, f"{figure}, {decibels(result, expected):.1f} dB"])
+def accuracy(name: str, results: list[np.ndarray], expected: np.ndarray) -> str:
+    def mean_and_each(values: list[float], digits: int) -> str:
+        return f"{statistics.mean(values):.{digits or 1}f} ({', '.join(f'{value:.{digits}f}' for value in values)})"
+
+    sqnr = f"{mean_and_each([float(decibels(result, expected)) for result in results], 1)} dB"
+    if name == "minilm":
+        lengths = np.linalg.norm(expected, axis=1)
+        cosines = [
+            float(((each * expected).sum(1) / np.linalg.norm(each, axis=1) / lengths).mean()) for each in results
+        ]
+        return f"mean cosine {mean_and_each(cosines, 5)}, {sqnr}"
+    changed = [int((result.argmax(1) != expected.argmax(1)).sum()) for result in results]
+    return f"{mean_and_each(changed, 0)} of {len(expected)} answers changed, {sqnr}"
 
 
 def independence(path: Path, sentences: list[str]) -> None:
@@ -71,15 +92,10 @@ def independence(path: Path, sentences: list[str]) -> None:
     print_row(["minilm", "exact8", f"{same} of {len(sentences)} sentences bit-identical alone and in padded batches"])
 
 
-def size_and_speed(name: str, path: Path, feed: Feed, options: argparse.Namespace) -> None:
-    files = {"ours": path, "rival": model_path(name, RIVALS[name], options.images)}
-    sessions = {key: exact8.InferenceSession(file, threads=1) for key, file in files.items()}
-    times = race({key: functools.partial(session.run, None, feed) for key, session in sessions.items()}, options.rounds)
-    size = path.stat().st_size / model_path(name, "float").stat().st_size
-    figure = (
-        f"{size:.3f} of the float size, {times.median('ours') * 1e3:.1f} ms, speed {times.speedup('ours', 'rival'):.2f}"
-    )
-    print_row([name, "exact8", figure])
+def speed(ours: Path, rival: Path, feed: Feed, rounds: int) -> float:
+    sessions = {key: exact8.InferenceSession(file, threads=1) for key, file in (("ours", ours), ("rival", rival))}
+    times = race({key: functools.partial(session.run, None, feed) for key, session in sessions.items()}, rounds)
+    return times.speedup("ours", "rival")
 
 
 def cost(source: Path, images: Path, count: int, path: Path) -> tuple[float, float]:
@@ -91,44 +107,57 @@ def cost(source: Path, images: Path, count: int, path: Path) -> tuple[float, flo
     return time.perf_counter() - start, peak
 
 
-def image_model(path: Path, options: argparse.Namespace) -> None:
-    source, peaks, (few, many) = model_path("resnet50", "float"), {}, options.growth
-    for count in dict.fromkeys((SAMPLES, few, many)):
-        target = path if count == SAMPLES else path.with_stem("growth")
-        seconds, peaks[count] = in_fresh_process(cost, source, options.images, count, target)
-        print_row(["resnet50", "exact8", f"{count} images: quantized in {seconds:.0f} s, peak {peaks[count]:.0f} MB"])
-    print_row(["resnet50", "exact8", f"peak memory {peaks[many] / peaks[few] - 1:+.1%} from {few} to {many} images"])
-    size_and_speed("resnet50", path, {"pixel_values": load_images(options.images, 1)}, options)
-    if not options.skip_accuracy:
-        images = load_images(options.images)
-        others = sorted(set(range(len(images))) - set(spread(len(images))))
-        accuracy("resnet50", path, [{"pixel_values": images[index, None]} for index in others])
+def growth(path: Path, options: argparse.Namespace) -> None:
+    for count in options.growth:
+        seconds, peak = in_fresh_process(cost, model_path("resnet50", "float"), options.images, count, path)
+        print_row(["resnet50", "exact8", f"{count} images: quantized in {seconds:.0f} s, peak {peak:.0f} MB"])
 
 
-def text_model(name: str, path: Path, options: argparse.Namespace) -> None:
-    sentences = load_sentences(options.sentences)[0]
-    calibration = batches(name, [sentences[index] for index in spread(len(sentences))])
-    source = model_path(name, "float")
-    start = time.perf_counter()
-    exact8.quantize_model(source, path, calibration)
-    print_row([name, "exact8", f"quantized in {time.perf_counter() - start:.0f} s"])
-    size_and_speed(name, path, tokenize(name, sentences[:1], 128), options)
-    if not options.skip_accuracy:
-        accuracy(name, path, batches(name, sorted(sentences, key=len)))
-        if name == "minilm":
-            independence(path, sentences[:32])
+def data_for(name: str, options: argparse.Namespace) -> tuple[list[list[Feed]], list[Feed], Feed]:
+    """The calibration sets, the feeds to judge on, and one to time."""
+    if name == "resnet50":
+        feeds = [{"pixel_values": image[None]} for image in load_images(options.images)]
+        known, others = feeds[::2], feeds[1::2]
+        return [[known[index] for index in chosen] for chosen in calibration_sets(len(known))], others, others[0]
+    texts = load_sentences(options.sentences)[0]
+    sets = [batches(name, [texts[index] for index in chosen]) for chosen in calibration_sets(len(texts))]
+    return sets, batches(name, sorted(texts, key=len)), tokenize(name, [" ".join(texts[:20])], 128)
+
+
+def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
+    source, (sets, feeds, timed) = model_path(name, "float"), data_for(name, options)
+    expected, files = answers(onnxruntime_session(source, 2), feeds), {}
+    for label, checkout in {"exact8": Path(__file__).parents[1], "other": options.other}.items():
+        if checkout:
+            paths = files[label] = [folder / f"{label}-{index}.onnx" for index in range(SETS)]
+            seconds = statistics.mean(quantize(checkout, source, *job) for job in zip(paths, sets, strict=True))
+            size = paths[0].stat().st_size / source.stat().st_size
+            print_row([name, label, f"quantized in {seconds:.0f} s, to {size:.3f} of the float size"])
+            print_row(
+                [name, label, accuracy(name, [answers(exact8.InferenceSession(p), feeds) for p in paths], expected)]
+            )
+    ours = files["exact8"]
+    print_row(
+        [name, "in ONNX Runtime", accuracy(name, [answers(onnxruntime_session(p, 2), feeds) for p in ours], expected)]
+    )
+    rivals = files.get("other") or [model_path(name, RIVALS[name], options.images)] * SETS
+    ratios = [speed(own, rival, timed, options.rounds) for own, rival in zip(ours, rivals, strict=True)]
+    print_row([name, "exact8", f"speed {statistics.mean(ratios):.3f} ({', '.join(f'{each:.3f}' for each in ratios)})"])
+    if name == "minilm":
+        independence(ours[0], load_sentences(options.sentences)[0][:32])
+    elif name == "resnet50":
+        growth(folder / "growth.onnx", options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--images", type=Path, help="a folder of photographs, for ResNet-50")
     parser.add_argument("--sentences", type=Path, help="the SST-2 validation set, for the text models")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--only", choices=RIVALS, help="run one model")
-    parser.add_argument("--skip-accuracy", action="store_true", help="measure only time, size, speed and memory")
-    parser.add_argument(
-        "--growth", type=int, nargs=2, default=(SAMPLES, 10 * SAMPLES), metavar="N", help="image counts for peak memory"
-    )
+    parser.add_argument("--other", type=Path, help="another checkout of exact8, to compare with")
+    parser.add_argument("--growth", type=int, nargs=2, default=(), metavar="N", help="image counts for peak memory")
+    parser.add_argument("--keep", type=Path, help="a folder in which to leave the quantized files")
     options = parser.parse_args()
     names = [options.only] if options.only else list(RIVALS)
     if "resnet50" in names and not (options.images and options.images.is_dir()):
@@ -139,8 +168,8 @@ def main() -> None:
     print_header(["Model", "Engine", "Result"])
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
-            measure = image_model if name == "resnet50" else functools.partial(text_model, name)
-            measure(Path(folder, f"{name}.onnx"), options)
+            (home := Path(options.keep or folder, name)).mkdir(parents=True, exist_ok=True)
+            measure(name, home, options)
 
 
 if __name__ == "__main__":

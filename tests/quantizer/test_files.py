@@ -92,6 +92,7 @@ def test_progress_ends_each_stage(path):
         "Calibrating": (3, 3),
         "Choosing ranges": (3, 3),
         "Rounding weights": (5, 5),
+        "Correcting biases": (3, 3),
         "Checking the result": (3, 3),
     }
 

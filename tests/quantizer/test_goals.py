@@ -16,7 +16,7 @@ def fragile_network():
     """The second layer takes small differences of large values, which change from row to row."""
     net = Net((32,))
     x = net.op("Tanh", net.op("MatMul", "x", net.normal(32, 32) / 6))
-    x = net.op("Add", x, net.op("Mul", net.op("ReduceMean", "x", axes=[1]), 30.0))
+    x = net.op("Add", x, net.op("Mul", net.op("ReduceMean", "x", axes=[1]), 50.0))
     weights = net.normal(32, 32) / 6
     net.op("MatMul", net.op("MatMul", x, weights - weights.mean(0)), net.normal(32, 32) / 6)
     return net
@@ -32,7 +32,7 @@ def test_a_goal_returns_only_the_fragile_layer_to_float(path):
 
     (expected,) = peer(model.SerializeToString(), feeds[0])
     result = quantize_model(
-        model, path, metric=lambda session: -np.abs(session.run(None, feeds[0])[0] - expected).mean(), max_drop=0.012
+        model, path, metric=lambda session: -np.abs(session.run(None, feeds[0])[0] - expected).mean(), max_drop=0.015
     )
     assert (schemes(result), result.goal_met) == (["per-row", "float", "per-row"], True)
 

@@ -73,7 +73,7 @@ def test_a_goal_is_met_by_the_quiet_channels_too(path):
 @pytest.mark.parametrize("axis", [1, 2])
 def test_groups_of_channels_are_found_along_either_axis(axis):
     random = np.random.default_rng(0)
-    expected = np.moveaxis(random.normal(size=(4, 50, 6)) * [50, 50, 50, 50, 1, 1], 2, axis)
+    expected = np.moveaxis(random.normal(size=(40, 50, 6)) * [50, 50, 50, 50, 1, 1], 2, axis)
     noise = GroupedNoise()
     noise.add(expected, expected + random.normal(size=expected.shape) / 10)
     assert (noise.sqnr(), noise.least_sqnr()) == pytest.approx((52.2, 20), abs=0.7)
@@ -215,6 +215,20 @@ def test_a_layer_that_reads_mask_values_returns_to_float_unasked(path):
     assert (schemes(result), result.warnings) == (["static", "static", "float", "static"], ())
     assert "with it alone in int8" in result.layers[2].reason
     check(net.model(4), path, net.feeds(1)[0])
+
+
+def test_faint_samples_are_not_lost_beside_loud_ones(path):
+    net = Net((1, 256))
+    spectrum = net.op("Abs", net.op("Conv", "x", net.normal(16, 1, 32), strides=[8]))
+    level = net.op("ReduceMean", spectrum, axes=[1, 2])
+    net.op("Conv", net.op("Div", spectrum, level), net.normal(8, 16, 3))
+    feeds = [
+        {"x": feed["x"] * size} for feed, size in zip(net.feeds(), np.geomspace(1e-3, 1, 8, dtype="f"), strict=True)
+    ]
+    result = quantize_model(net.model(3), path, feeds)
+    assert schemes(result) == ["float", "static"]
+    assert "fainter" in result.layers[0].reason
+    check(net.model(3), path, feeds[0])
 
 
 def test_layers_that_read_probabilities_or_only_decode_stay_in_float(path):

@@ -21,12 +21,12 @@ from exact8.quantizer.folders import (
     checked_folder,
     default_samples,
     exported,
+    is_language_model,
     names_a_folder,
     quantize_export,
     quantize_language_model,
 )
 from exact8.quantizer.goals import Goal
-from exact8.quantizer.language import is_built_directly
 from exact8.quantizer.pipeline import quantize_onnx
 from exact8.quantizer.quantize import checked_file
 from exact8.quantizer.ranges import Method
@@ -90,7 +90,7 @@ def _of_file(request: Request, settings: Settings) -> _Outcome:
 
 def _of_folder(request: Request, settings: Settings) -> _Outcome:
     source, folder = ModelFolder(request.model), checked_folder(request.output)
-    if is_built_directly(source):
+    if is_language_model(source):
         return _of_language_model(request, settings, source, folder)
     settings.check_for_int8()
     with exported(source, settings.progress) as export:

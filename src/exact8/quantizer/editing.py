@@ -74,7 +74,7 @@ class Builder:
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node] = []
         self.opset = standard_opset(graph)
-        self._graph, self._constants = graph, dict(graph.constants)
+        self._graph, self.constants = graph, dict(graph.constants)
         self._by_content: dict[Hashable, str] = {}
         self._taken: set[str] = set()
         for each in nested_graphs(graph):
@@ -99,7 +99,7 @@ class Builder:
 
     def private_constant(self, wish: str, value: Array) -> str:
         name = self.name(wish)
-        self._constants[name] = value
+        self.constants[name] = value
         return name
 
     def add(self, op: str, owner: str, *inputs: str, output: str = "", name: str = "", **attributes: Any) -> str:
@@ -110,7 +110,7 @@ class Builder:
 
     def graph(self) -> Graph:
         """Without the nodes and constants that no output needs."""
-        return without_dead_nodes(replace(self._graph, nodes=self.nodes, constants=self._constants))
+        return without_dead_nodes(replace(self._graph, nodes=self.nodes, constants=self.constants))
 
     def rebuilt(self, fill: Callable[[Graph], None]) -> Graph:
         """`fill` adds the nodes of one graph. It is given each in turn, once the subgraphs in it are rebuilt."""

@@ -20,12 +20,12 @@ from .statistics import ChannelSizes
 
 # A positive factor on each channel passes through these.
 _CHANNELWISE = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add", "Flatten")
-_BALANCE = Balance(strength=0.8, floor=1.0)
+_BALANCE = Balance(strength=1, floor=0.5)
 _CANDIDATES = np.array([(0, 1), *itertools.product((0.25, 0.5, 0.75, 1), (1, 1.2, 1.45, 1.75))])
 """Powers of its divisor, each with a headroom. A static range clips what calibration did not see."""
 _UNTESTED = 0.75, 1.2
 _FOLDS = 8
-_CLIPPED_TOGETHER = 16
+_CLIPPED_TOGETHER = 8
 """About how many values of a channel are clipped with its peak: neighbours rise and fall together."""
 _GOOD_ENOUGH, _WORTH_A_NODE = 10 ** (32 / 10), 10 ** (4 / 10)
 """As ratios of powers: an SQNR that needs no help, and the least gain for which a Mul is added."""
@@ -37,7 +37,7 @@ def equalise(network: Network, activations: Mapping[str, ChannelSizes]) -> tuple
     Where only operators like ReLU lie between convolutions, their weights take the factors. Elsewhere a Mul does, if
     the tensor needs it: the layer before then gives floats, which ONNX Runtime cannot compute in integers.
     """
-    gains, rescaled = noise_gains(network), dict[str, Rescaled]()
+    gains, rescaled = noise_gains(network, activations), dict[str, Rescaled]()
     for names, writers, readers in _closed_regions(network):
         if sizes := [activations[name] for name in names if name in activations and activations[name].peak.any()]:
             divisor, headroom = _best_divisor(sizes, np.sum([gains[layer] for layer in readers], axis=0))

@@ -18,12 +18,12 @@ from exact8.graph.ports import NodeArg, described
 from exact8.onnx.reader import read_graph
 from exact8.progress import Progress
 
-from .companions import COMPANIONS, copy_companions
+from .companions import COMPANIONS, copy_companions, is_embedder
 from .data import Preparation, Samples
 from .data.text import read_texts, text_samples
 from .exporting import as_feeds, export_folder
 from .files import filling
-from .language import write_language_model
+from .language import is_built_directly, write_language_model
 from .pipeline import quantize_onnx
 from .result import QuantizationResult
 from .settings import Settings
@@ -47,6 +47,11 @@ def names_a_folder(source: object) -> bool:
     if isinstance(source, str) and hub.is_address(source):
         return not hub.names_a_file(source)
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)
+
+
+def is_language_model(source: ModelFolder) -> bool:
+    """Of a family that needs no export. An embedding model may have the same layers, but must keep its own outputs."""
+    return not is_embedder(source) and is_built_directly(source)
 
 
 def checked_folder(destination: str | os.PathLike[str]) -> Path:

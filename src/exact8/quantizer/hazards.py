@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from exact8.graph.model import all_nodes, names_read
 
 from .calibration import Calibration
@@ -9,9 +11,11 @@ from .constants import Constants
 from .editing import Links, upstream
 from .layers import FloatLayer, Network
 from .placement import MOVES
+from .statistics import ChannelSizes
 
 _DECODER_SHARE = 0.002
 """Of all weights. A last layer under this gains no time or size, and nothing after it averages its errors away."""
+_FAINT_SHARE, _FAINT_RATIO = 0.25, 32
 
 
 def avoid_known_hazards(network: Network) -> None:
@@ -44,6 +48,16 @@ def avoid_unmeasured(network: Network, calibration: Calibration) -> list[FloatLa
             layer.reason = (
                 f"its input is {'zero' if is_zero else 'the same'} in all calibration data, so its range is unknown"
             )
-    network.unrounded |= fixed | {name for name, sizes in calibration.activations.items() if not sizes.is_finite}
+        elif _has_faint_samples(calibration.activations[layer.input]):
+            layer.reason = "its input is so much fainter in some samples than in others that one range cannot serve all"
+    network.unrounded |= fixed | {
+        name for name, sizes in calibration.activations.items() if not sizes.is_finite or _has_faint_samples(sizes)
+    }
     families = {calibration.rows[each] for each in layers if each in calibration.rows and each.input not in fixed}
     return [layer for layer, rows in calibration.rows.items() if rows not in families or not len(rows.rows)]
+
+
+def _has_faint_samples(sizes: ChannelSizes) -> bool:
+    """As sound has, in which a whisper matters as much as a shout."""
+    peaks = sizes.sample_peaks.max(1)
+    return bool(peaks.any() and np.quantile(peaks[peaks > 0], _FAINT_SHARE) * _FAINT_RATIO < sizes.peak.max())

@@ -78,8 +78,12 @@ class FloatLayer:
         along_depth = squares.sum(2) if output_gains is None else squares @ output_gains.reshape(groups, -1, 1)
         return np.asarray(along_depth.reshape(groups, math.prod(self.taps), -1).sum(1).ravel())
 
+    def along_depth(self, by_channel: Array) -> Array:
+        """[groups, K], from a value for each input channel."""
+        return np.tile(by_channel.reshape(len(self.weights), -1), math.prod(self.taps))
+
     def expect_divided_input(self, divisor: Array) -> None:
-        along_depth = np.tile(divisor.reshape(len(self.weights), -1), math.prod(self.taps))
+        along_depth = self.along_depth(divisor)
         self.weights = self.weights * along_depth[:, :, None]
         self.input_divisor = self.input_divisor * along_depth
 

@@ -17,6 +17,7 @@ from exact8.graph.passes.simplification import without_dead_nodes
 
 from .blame import Blame
 from .calibration import Calibration
+from .drift import input_drifts
 from .equalising import equalise
 from .finding import CONVOLUTIONS, NEEDS_DATA, find_layers
 from .goals import Search
@@ -29,7 +30,7 @@ from .ranges import Grid, Method
 from .recording import Recording
 from .result import LayerResult, QuantizationResult, tracked
 from .rewriting import build
-from .rounding import Rounded, round_layer, round_table, round_weights, typical_row_step
+from .rounding import Rounded, round_layer, round_table, round_weights, typical_row_step, without_drift
 from .settings import Settings
 from .smoothing import smooth
 from .trials import Trials
@@ -104,6 +105,8 @@ def _round(
             rounded[layer] = round_weights(layer.weights)
         else:
             rounded[layer] = round_layer(layer, moments.pop(layer, None), steps.get(layer))
+    for layer, drift in input_drifts(network, grids, samples, settings.threads, settings.progress).items():
+        rounded[layer] = without_drift(layer, rounded[layer], drift)
     return rounded, grids
 
 

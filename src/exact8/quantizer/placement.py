@@ -23,6 +23,7 @@ _STORE_RESULT = (
     "HardSwish",
 )  # fmt: skip
 MOVES = ("DepthToSpace", "Flatten", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze")
+CARRY_CODES = (*_KEEP_VALUES, *_STORE_RESULT, *MOVES)
 _GATES = ("Sigmoid", "HardSigmoid")
 _NEED_FLOATS = (*_GATES, "Softmax", "LogSoftmax", "Exp", "Shape", "Size")
 """Nothing is rounded for the sake of what follows these. They magnify an error, or do not read the values."""
@@ -82,7 +83,7 @@ def too_coarse(
             limit = 0
         elif node.op in (*_AVERAGES, *_NEED_FLOATS):
             continue
-        elif node.op not in (*_KEEP_VALUES, *_STORE_RESULT, *MOVES):
+        elif node.op not in CARRY_CODES:
             limit, is_transformed = math.inf if limit or node in network.layers else 0, True
         limits.update([(name, min(limits[name], limit)) for name in node.inputs])
         transformed.update(node.inputs if is_transformed else ())

@@ -18,9 +18,16 @@ from exact8.runtime import resolve_threads
 
 from .exclusions import Exclusions
 from .exporting import as_feeds, export_module, is_module
-from .folders import checked_folder, exported, feeds_for, names_a_folder, quantize_export, quantize_language_model
+from .folders import (
+    checked_folder,
+    exported,
+    feeds_for,
+    is_language_model,
+    names_a_folder,
+    quantize_export,
+    quantize_language_model,
+)
 from .goals import Goal, Metric
-from .language import is_built_directly
 from .pipeline import quantize_onnx
 from .ranges import Method
 from .result import QuantizationResult
@@ -92,7 +99,7 @@ def _quantize_folder(
 ) -> QuantizationResult:
     if isinstance(calibration, str | bytes | os.PathLike | Mapping):
         raise TypeError("calibration must yield texts or batches: put a single one in a list")
-    if is_built_directly(source):
+    if is_language_model(source):
         return quantize_language_model(source, folder, None if calibration is None else list(calibration), settings)
     settings.check_for_int8()
     with exported(source, settings.progress) as export:

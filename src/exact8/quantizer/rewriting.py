@@ -28,6 +28,14 @@ def build(
     return builder.rebuilt(lambda graph: _Rewriter(builder, graph, network, rounded or {}, grids or {}).fill())
 
 
+def rounded_copy(builder: Builder, name: str, grid: Grid) -> str:
+    scale = builder.constant(f"{name}/scale", np.array(grid.scale, np.float32))
+    zero_point = builder.constant(f"{name}/zero_point", np.array(grid.zero_point, np.uint8))
+    return builder.add(
+        "DequantizeLinear", name, builder.add("QuantizeLinear", name, name, scale, zero_point), scale, zero_point
+    )
+
+
 class _Rewriter:
     """For one graph or subgraph."""
 
@@ -66,11 +74,7 @@ class _Rewriter:
     def _store(self, name: str) -> None:
         """The float tensor keeps its name and its meaning, and its readers move to the rounded one."""
         if name in self._placed:
-            builder, grid = self._builder, self._grids[name]
-            scale = builder.constant(f"{name}/scale", np.array(grid.scale, np.float32))
-            zero_point = builder.constant(f"{name}/zero_point", np.array(grid.zero_point, np.uint8))
-            codes = builder.add("QuantizeLinear", name, name, scale, zero_point)
-            self._dequantized[name] = builder.add("DequantizeLinear", name, codes, scale, zero_point)
+            self._dequantized[name] = rounded_copy(self._builder, name, self._grids[name])
 
     def _float(self, layer: FloatLayer, inputs: list[str]) -> None:
         if layer.scheme in ("embedding", "weights only"):

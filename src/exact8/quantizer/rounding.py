@@ -26,8 +26,8 @@ _STRETCHES = (1.0, 1.08, 1.17, 1.28, 1.42, 1.6, 1.8, 2.0)
 # A chain of 64 codes is two sums of 32, each safe if its codes' norm times its weights' is under 2^15. This leaves
 # the codes twice their usual norm. Past that spread, the kernels' own limit on the codes binds first.
 _CHAIN, _NORM_TIMES_SPREAD, _WIDEST_SPREAD = 64, 2600, 21
-_NOISE_OVER_INPUTS = {"static": 1, "per-row": 2}
-"""Rows with large peaks have more noise than a typical step shows."""
+_LARGE_LAYER, _NOISE_OF_LARGE_LAYERS = 1 << 14, 3
+"""A layer with so many weights takes enough time to be allowed this multiple of its input's noise. Others get 1."""
 _WEIGHTS_PER_SCALE = 16
 _BLOCK = 64
 _DAMPING = 0.02
@@ -60,6 +60,12 @@ def round_weights(weights: Array) -> Rounded:
     return Rounded(np.rint(weights / scales).astype(np.int8), scales)
 
 
+def without_drift(layer: FloatLayer, rounded: Rounded, drift: Array) -> Rounded:
+    """`drift` is the mean error in each channel of the layer's input."""
+    effect = (layer.along_depth(drift)[:, None] @ layer.weights).ravel().astype(np.float32)
+    return rounded._replace(bias=(0 if rounded.bias is None else rounded.bias) - effect)
+
+
 def round_table(table: Array) -> Rounded:
     scales = _fitting_scales(table)
     return Rounded(np.rint(table / scales).astype(np.int8), scales)
@@ -81,7 +87,7 @@ def round_layer(layer: FloatLayer, moments: Moments | None, input_step: float | 
     if is_paired:
         stretch = _best_stretch(weights / scales, costs)
         if power is not None and input_step:
-            spread, noise = np.sqrt(power) / input_step, _NOISE_OVER_INPUTS[layer.scheme]
+            spread, noise = np.sqrt(power) / input_step, _NOISE_OF_LARGE_LAYERS if weights.size >= _LARGE_LAYER else 1
             stretch = np.maximum(stretch, _stretch_for_chains(weights / scales, costs, spread, noise))
         scales = scales * stretch
     codes = np.empty_like(weights)

@@ -24,7 +24,7 @@ _TIED_SHARE = 0.5
 """The power of the factors that a tied table takes. Its look-ups lose what its product gains."""
 _LEAST_ROWS = 16
 """Fewer cannot both fit a change and judge it."""
-_COST_OF_A_NODE = 10 ** (0.2 / 10)
+_COST_OF_A_NODE = 10 ** (0.3 / 10)
 _POWER = 4
 """Of the mean that gives a channel's size. It follows the peaks, which decide a row's scale, but not one alone."""
 

@@ -77,6 +77,11 @@ class ChannelSizes:
         return self._peaks.rows if self._peaks else np.zeros((0, 1), np.float32)
 
     @property
+    def activity(self) -> Array:
+        """The share of a channel's values that are not zero."""
+        return np.asarray(self._nonzeros / max(self._count, 1))
+
+    @property
     def nonzeros(self) -> Array:
         """How many of a channel's values are not zero, in a mean sample."""
         return np.asarray(self._nonzeros / max(self._samples, 1))
