@@ -61,6 +61,24 @@ def test_an_entry_follows_the_content_and_the_version(builds, monkeypatch):
     assert len({first, second, third, kept()}) == 4
 
 
+def test_an_entry_from_the_hub_follows_the_commit(command, builds, monkeypatch):
+    asked, snapshot = [], Path("source")
+
+    def file_if_present(address):
+        asked.append(address)
+        return path if (path := snapshot / address.removeprefix("hf://owner/model/")).is_file() else None
+
+    monkeypatch.setattr("exact8.hub.file_if_present", file_if_present)
+    command("generate hf://owner/model x --max-tokens 1")
+    asked.clear()
+    command("generate hf://owner/model x --max-tokens 1")
+    assert builds == [8]
+    assert len(asked) == len(set(asked)) <= 5
+    snapshot = snapshot.rename("next commit")
+    command("generate hf://owner/model x --max-tokens 1")
+    assert builds == [8, 8]
+
+
 @pytest.mark.parametrize("name", ["model.onnx", "tokenizer.json", "manifest.json"])
 def test_a_damaged_entry_is_built_again(builds, name):
     data = (file := kept() / name).read_bytes()

@@ -28,14 +28,15 @@ class ModelFolder:
         if not isinstance(location, str | os.PathLike):
             raise TypeError(f"folder must be a path or an hf:// address, not {type(location).__name__}")
         given = os.fsdecode(location)
-        self.label, self._is_remote = quoted(given, limit=400), hub.is_address(given)
-        if not self._is_remote and not os.path.exists(given):
+        self.label, self.is_remote = quoted(given, limit=400), hub.is_address(given)
+        if not self.is_remote and not os.path.exists(given):
             raise FileNotFoundError(errno.ENOENT, "no such folder", given)
-        is_file = hub.names_a_file(given) if self._is_remote else not os.path.isdir(given)
-        root = given.rstrip("/") if self._is_remote else Path(given).absolute().as_posix()
+        is_file = hub.names_a_file(given) if self.is_remote else not os.path.isdir(given)
+        root = given.rstrip("/") if self.is_remote else Path(given).absolute().as_posix()
         self._root, _, self._chosen = root.rpartition("/") if is_file else (root, "", "")
         parent, _, name = self._root.rpartition("/")
         self._roots = [self._root, parent] if name == "onnx" else [self._root]
+        self._fetched: dict[str, Path | None] = {}
 
     @property
     def is_one_file(self) -> bool:
@@ -75,7 +76,7 @@ class ModelFolder:
         for name in names:
             if self._file(f"{self._root}/{name}"):
                 return hub.model_path(f"{self._root}/{name}")
-        others = [] if self._is_remote else sorted(Path(self._root).glob("*.[oO][nN][nN][xX]"))
+        others = [] if self.is_remote else sorted(Path(self._root).glob("*.[oO][nN][nN][xX]"))
         if len(others) == 1 and names is _USUAL_MODELS:
             return others[0]
         if self._chosen:
@@ -87,6 +88,8 @@ class ModelFolder:
         return ModelError(f"{self.label}: {name} {problem}")
 
     def _file(self, location: str) -> Path | None:
-        if self._is_remote:
-            return hub.file_if_present(location)
+        if self.is_remote:
+            if location not in self._fetched:  # Each look-up asks the Hub.
+                self._fetched[location] = hub.file_if_present(location)
+            return self._fetched[location]
         return Path(location) if os.path.isfile(location) else None

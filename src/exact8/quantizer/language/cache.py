@@ -1,11 +1,10 @@
-"""Keeps the language models that were quantized on first use, under a name that follows from their source's content."""
+"""Keeps the language models that were quantized on first use, by their source's content or commit."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 import time
@@ -19,6 +18,7 @@ from exact8.progress import Progress
 
 from ..companions import copy_companions
 from ..files import replacing
+from .architecture import CONFIG
 from .assembly import GENAI_CONFIG, MODEL_FILE
 from .checkpoint import is_built_directly, weight_files
 from .writing import check_bits, write_language_model
@@ -49,9 +49,7 @@ def quantized_folder(
         raise OSError(f"cannot keep a quantized model in {root}: {error.strerror}. Set EXACT8_CACHE") from None
     with scratch:
         (draft := Path(scratch.name, "model")).mkdir()
-        copy_companions(source, draft)
-        weights = {name: _digest(path, root) for name, path in weight_files(source).items()}
-        described = json.dumps([exact8.__version__, bits, weights, _digests(draft, root)], sort_keys=True)
+        described = json.dumps([exact8.__version__, bits, _identity(source, draft, root)], sort_keys=True)
         entry = root / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}-{bits}-bits"
         if not _is_whole(entry):
             _remove_abandoned(root)
@@ -60,6 +58,13 @@ def quantized_folder(
             (draft / _MANIFEST).write_text(json.dumps(_digests(draft, root)), "utf-8")
             _install(draft, entry)
     return entry
+
+
+def _identity(source: ModelFolder, draft: Path, root: Path) -> object:
+    if source.is_remote:  # The Hub's cache has the repository and the commit in a file's path.
+        return str(source.find(CONFIG))
+    copy_companions(source, draft)
+    return {name: _digest(path, root) for name, path in weight_files(source).items()}, _digests(draft, root)
 
 
 def _install(draft: Path, entry: Path) -> None:
@@ -77,14 +82,15 @@ def _install(draft: Path, entry: Path) -> None:
 def _is_whole(entry: Path) -> bool:
     try:
         stated = json.loads((entry / _MANIFEST).read_bytes())
-        found = {name: _digest(entry / name, entry.parent) for name in os.listdir(entry) if name in stated}
-        return MODEL_FILE in found and bool(found == stated)
-    except (OSError, ValueError, TypeError, RecursionError):
+        found = _digests(entry, entry.parent)
+        return isinstance(stated, dict) and MODEL_FILE in stated and stated.items() <= found.items()
+    except (OSError, ValueError, RecursionError):
         return False
 
 
 def _digests(folder: Path, root: Path) -> dict[str, str]:
-    return {path.name: _digest(path, root) for path in folder.iterdir()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): _digest(path, root) for path in files}
 
 
 def _digest(path: Path, root: Path) -> str:

@@ -10,7 +10,7 @@ from exact8.numerics import Array, ceil_div, round_up
 from .blocks import BLOCK
 
 _MAX_DEPTH = 4096
-_DAMPING, _SHRINKAGE = 0.01, 1.0
+_DAMPING, _SHRINKAGE = 0.01, 2.0
 
 
 def segments(depth: int) -> list[slice]:
