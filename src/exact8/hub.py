@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -38,6 +39,13 @@ def names_a_file(address: str) -> bool:
     """Rather than a repository, or a folder in one."""
     parsed = _parsed(address)
     return bool(parsed and PurePosixPath(parsed.file).suffix[1:].isalpha())
+
+
+def names_a_folder(model: object) -> bool:
+    """On disk or on the Hub."""
+    if isinstance(model, str) and is_address(model):
+        return not names_a_file(model)
+    return isinstance(model, str | os.PathLike) and os.path.isdir(model)
 
 
 def file_if_present(address: str) -> Path | None:

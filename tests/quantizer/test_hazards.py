@@ -245,7 +245,7 @@ def test_layers_that_read_probabilities_or_only_decode_stay_in_float(path):
     check(model, path, net.feeds(1)[0])
 
 
-def test_a_result_that_stays_poor_names_the_layers_to_blame(path):
+def test_a_result_that_stays_poor_names_the_layers_to_blame(path, caplog):
     net, x = Net((32,)), "x"
     for _ in range(12):  # Each layer doubles the error so far.
         x = net.op("Sin", net.op("MatMul", x, net.normal(32, 32) / 2))
@@ -254,6 +254,7 @@ def test_a_result_that_stays_poor_names_the_layers_to_blame(path):
     first = next(layer.name for layer in result.layers if layer.scheme != "float")
     assert warning.startswith(f"The result is poor: output '{x}' has an SQNR of")
     assert "Most to blame" in warning
+    assert caplog.messages == [warning]
     assert f"'{first}'" in warning
     assert schemes(result).count("float") <= 4
 

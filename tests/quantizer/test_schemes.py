@@ -222,3 +222,33 @@ def test_other_convolutional_families(path, family):
     model, feeds = net.model(len(net.shape) + 1), net.feeds()
     assert set(schemes(quantize_model(model, path, feeds))) == {"static"}
     check(model, path, feeds[0])
+
+
+def test_a_channel_that_is_always_rounded_the_same_way_leaves_no_bias(path):
+    net = Net((4, 8, 8))
+    x = net.op("Add", net.op("Mul", "x", np.float32([1, 1, 0, 0]).reshape(4, 1, 1)), np.full((4, 1, 1), 0.0137))
+    net.op("GlobalAveragePool", net.op("Conv", x, np.ones((4, 4, 1, 1))))
+    quantize_model(net.model(4), path, net.feeds(), method="minmax")
+    feed = {"x": np.clip(net.normal(64, 4, 8, 8), -3, 3)}
+    error = exact8.InferenceSession(path).run(None, feed)[0] - peer(net.model(4).SerializeToString(), feed)[0]
+    assert abs(error.mean()) < 0.002
+
+
+def test_a_token_that_draws_most_attention_is_rounded_most_finely(path, monkeypatch):
+    net = Net((16, 64))
+    scores = net.op("Add", net.op("MatMul", "x", net.op("Transpose", "x", perm=[0, 2, 1])), np.eye(16)[0] * 1e3)
+    as_heads = net.constant([0, 1, 16, -1], "shape")
+    net.constants[-1].CopyFrom(numpy_helper.from_array(np.array([0, 1, 16, -1]), as_heads))
+    values = net.op("Reshape", net.op("MatMul", "x", net.normal(64, 64)), as_heads)
+    net.op("MatMul", net.op("Softmax", net.op("Reshape", scores, as_heads)), values)
+    feeds, sink = net.feeds(9), net.normal(64)
+    for feed in feeds:
+        feed["x"][:, 0] = sink + feed["x"][:, 0] / 20
+
+    def sqnr():
+        quantize_model(net.model(4), path, feeds[1:])
+        return decibels(peer(path, feeds[0])[0], peer(net.model(4).SerializeToString(), feeds[0])[0])
+
+    weighted = sqnr()
+    monkeypatch.setattr("exact8.quantizer.attention._MOST_PAIRS", 0)
+    assert weighted > sqnr() + 1

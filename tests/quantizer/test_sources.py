@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from float_networks import decibels, residual_network, schemes
+from float_networks import Net, decibels, residual_network, schemes
 from PIL import Image
 from torch import nn
 
@@ -64,6 +64,8 @@ def test_a_text_model_needs_no_other_option(command):
         "config.json", "model.onnx", "tokenizer.json", "tokenizer_config.json",
     ]  # fmt: skip
     assert sorted(path.name for path in Path().iterdir()) == ["out", "source"]
+    Path("texts.txt").write_text("Something else.\n", "utf-8")
+    assert command("compare source out texts.txt --json")["outputs"][0]["sqnr"] > 25
     assert_close("out/model.onnx", TOKENS, logits(model, TOKENS))
 
 
@@ -220,3 +222,11 @@ def test_a_comparison_says_when_a_result_is_poor(residual, command):
     for text in (printed, Path("r.html").read_text("utf-8")):
         assert "The result is poor" in text
         assert "The layers with most error of their own are" in text
+
+
+def test_a_model_that_generated_inputs_do_not_fit_is_still_written(command):
+    net = Net(("length",))
+    net.op("MatMul", "x", net.normal(32, 32))
+    onnx.save(net.model(2), "f.onnx")
+    assert "The result was not measured" in command("quantize f.onnx -o q.onnx")
+    assert exact8.InferenceSession("q.onnx").run(None, {"x": net.normal(2, 32)})[0].shape == (2, 32)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from exact8.hub import model_path
+from exact8.generation.folder import ModelFolder
+from exact8.hub import model_path, names_a_folder
+from exact8.progress import Progress
 from exact8.quantizer.analysis import compare_models
 
 from .destinations import PAGE_SUFFIXES, check_destination
@@ -29,11 +33,14 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show what quantization did to a model's size, speed and accuracy, layer by layer."""
-    before, after = model_path(float_model), model_path(int8_model)
-    check_destination("--report", page, [before, after, data.tokenizer, *(inputs or ())], PAGE_SUFFIXES)
-    samples = samples_for(before, inputs, data.preparation(float_model), limit)
-    with shown_progress() as progress:
+    with shown_progress() as progress, ExitStack() as stack:
+        after = _file_of(int8_model)
+        check_destination("--report", page, [float_model, after, data.tokenizer, *(inputs or ())], PAGE_SUFFIXES)
+        before, home = _float_file_of(float_model, stack, progress)
+        samples = samples_for(before, inputs, data.preparation(home), limit)
         comparison = compare_models(before, after, samples, threads=threads, notes=samples.notes, progress=progress)
+    if names_a_folder(float_model):
+        comparison = comparison.with_float_path(float_model)
     if page:
         write_page(page, comparison)
     if as_json:
@@ -42,3 +49,17 @@ def compare(
     print_report(comparison)
     if page:
         print_fields({"Wrote": page})
+
+
+def _file_of(model: str) -> Path:
+    return ModelFolder(model).model(None) if names_a_folder(model) else model_path(model)
+
+
+def _float_file_of(model: str, stack: ExitStack, progress: Progress) -> tuple[Path, str | Path]:
+    """And what has its tokenizer and configs beside it. An export lasts as long as the stack."""
+    if not names_a_folder(model):
+        return model_path(model), model
+    from exact8.quantizer.folders import exported  # It imports onnx, which would slow every command's start.
+
+    export = stack.enter_context(exported(ModelFolder(model), progress))
+    return export.model, export.companions

@@ -8,9 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .options import DataOptions, Json, Page, SampleLimit, Threads
-
-_MODEL_HELP = "hf://OWNER/REPO or a folder of that kind; or a float .onnx file, or hf://OWNER/REPO/FILE."
+from .options import FLOAT_MODEL_HELP, DataOptions, Json, Page, SampleLimit, Threads
 
 
 class RangeMethod(StrEnum):
@@ -20,7 +18,7 @@ class RangeMethod(StrEnum):
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=FLOAT_MODEL_HELP, show_default=False)],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder to write, or for a file the file.", show_default=False)
     ],

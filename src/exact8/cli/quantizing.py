@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from exact8.generation.folder import ModelFolder
 from exact8.graph.model import quoted
-from exact8.hub import model_path
+from exact8.hub import model_path, names_a_folder
 from exact8.quantizer.analysis import compare_models
 from exact8.quantizer.analysis.findings import Comparison, LayerError
 from exact8.quantizer.data import Samples
@@ -22,7 +22,6 @@ from exact8.quantizer.folders import (
     default_samples,
     exported,
     is_language_model,
-    names_a_folder,
     quantize_export,
     quantize_language_model,
 )
@@ -43,6 +42,7 @@ from .progress import shown_progress
 from .report import print_remarks, print_report, samples_for, write_page
 
 _ON_CALIBRATION = "These are the calibration samples: `exact8 compare` on others is the stricter test."
+_WITHOUT_REPORT = "The result was not measured: give `exact8 compare` data, since generated inputs do not fit."
 _ON_HELD_OUT = "The divergence and the agreement are for text of that kind which was not calibrated on."
 
 
@@ -99,9 +99,7 @@ def _of_folder(request: Request, settings: Settings) -> _Outcome:
             samples = default_samples(export, request.data.preparation(export.companions))
         quantize = functools.partial(quantize_export, export, folder, settings=settings)
         result, notes, comparison = _of_onnx(request, settings, export.model, export.companions, quantize, samples)
-    if comparison:  # The float file was temporary.
-        comparison = replace(comparison, float_model=replace(comparison.float_model, path=request.model))
-    return _Outcome(result, notes, comparison)
+    return _Outcome(result, notes, comparison and comparison.with_float_path(request.model))
 
 
 def _of_language_model(request: Request, settings: Settings, source: ModelFolder, folder: Path) -> _Outcome:
@@ -149,8 +147,10 @@ def _of_onnx(
             progress=settings.progress,
         )
     except ValueError as error:
-        advice = "pass inputs to `exact8 compare`" if samples is None else "--no-report leaves the report out"
-        raise ValueError(f"wrote {quoted(str(result.path))}, but cannot report on it: {error}; {advice}") from None
+        if samples is None and not request.page:
+            return _Outcome(result, [*notes, f"{_WITHOUT_REPORT} They gave this error: {error}"])
+        advice = "; pass inputs to `exact8 compare`" if samples is None else ""
+        raise ValueError(f"wrote {quoted(str(result.path))}, but cannot report on it: {error}{advice}") from None
     return _Outcome(result, notes, _with_what_quantizing_knows(comparison, result))
 
 

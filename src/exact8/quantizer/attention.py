@@ -6,22 +6,35 @@ token, and no averaging removes it.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from exact8.graph.model import Graph
 from exact8.numerics import Array
 
+from .data.samples import Feed
 from .editing import Links
 from .layers import FloatLayer, Network
 from .placement import MOVES
+from .probing import Probe
 
 _ARRANGE_VALUES = (*MOVES, "Concat", "Expand", "Identity")
+_MOST_PAIRS = 1 << 23
+"""Of a query and a key, in all layers. With 16 heads they take 512 MiB."""
 _PASS_WEIGHTS = ("Cast", "Dropout", "Identity")
 
 
-def attention_weights(network: Network) -> dict[str, str]:
-    """For the input of each dense layer that makes attention's values, the tensor that weighs them."""
+def attention_weights(network: Network, graph: Graph, largest_feed: Feed, threads: int) -> dict[str, str]:
+    """For the input of each dense layer that makes attention's values, the tensor that weighs them.
+
+    There are none if those tensors, which grow as the square of the length, would take too much memory.
+    """
     links, layers = Links(network.graph), network.with_scheme("per-row")
-    return {layer.input: weights for layer in layers if (weights := _weights_for(layer, links))}
+    found = {layer.input: weights for layer in layers if (weights := _weights_for(layer, links))}
+    inputs = Probe(graph, found, threads)(largest_feed).values() if found else []
+    pairs = sum(math.prod(rows.shape[:-1]) * rows.shape[-2] for each in inputs for rows in each if rows.ndim > 1)
+    return found if pairs <= _MOST_PAIRS else {}
 
 
 def _weights_for(layer: FloatLayer, links: Links) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -46,15 +47,17 @@ class Calibration:
     """
 
     def __init__(self, network: Network, samples: Recording, threads: int, progress: Progress) -> None:
-        self._samples, self._progress = samples, progress
+        self._samples, self._progress, self._random = samples, progress, np.random.default_rng(0)
         layers, self._placed = network.with_scheme("static", "per-row"), dict[str, str]()
         for graph in nested_graphs(network.graph):
             self._placed = place(graph, layers) | self._placed
         summands = rectified_summands(network.graph, self._placed)
         self._summands = {name: other for name, other in summands.items() if other in self._placed}
-        self._attention = attention_weights(network)
+        in_float, (index, largest) = build(network), max(enumerate(samples), key=lambda item: _size(item[1]))
+        with _naming_sample(index):
+            self._attention = attention_weights(network, in_float, largest, threads)
         names = dict.fromkeys([*self._placed, *(layer.input for layer in layers), *self._attention.values()])
-        self._probe = Probe(build(network), names, threads)
+        self._probe = Probe(in_float, names, threads)
 
         self.inputs = {
             port.name: ChannelSizes() for port in network.graph.inputs if port.dtype and is_float(port.dtype)
@@ -72,7 +75,7 @@ class Calibration:
         self._observe(list({(key, layer.input): layer for layer, key in keys.items()}.values()))
 
     def _observe(self, layers: list[FloatLayer]) -> None:
-        random, spoiled = np.random.default_rng(0), dict[str, int]()
+        spoiled: dict[str, int] = {}
         for index, (feed, tensors) in enumerate(self._runs("Calibrating")):
             for name, sizes in self.inputs.items():
                 sizes.add(feed[name].astype(np.float32).ravel())
@@ -80,26 +83,27 @@ class Calibration:
                 for values in self._effective(name, tensors):
                     sizes.add(values)
             for layer in layers:
-                weights = tensors.get(self._attention.get(layer.input, ""), [])
-                for values, weighing in itertools.zip_longest(
-                    tensors[layer.input], weights[: len(tensors[layer.input])]
-                ):
-                    rows = _patches(layer, values, random) if layer.taps else values.reshape(1, -1, values.shape[-1])
-                    is_finite = np.asarray(np.isfinite(rows).all((0, 2)))
-                    is_kept = is_finite if layer.taps else is_finite & _is_real(values, feed)
-                    if not is_finite.all():
+                inputs, weights = tensors[layer.input], tensors.get(self._attention.get(layer.input, ""), [])
+                for values, weighing in itertools.zip_longest(inputs, weights[: len(inputs)]):
+                    if not self._add_rows(layer, values, weighing, feed):
                         spoiled.setdefault(layer.input, index)
-                    rows = rows if is_kept.all() else rows[:, is_kept]
-                    self.moments[layer].add(rows)
-                    if layer in self.rows:
-                        importance = None if weighing is None else row_importance(weighing, values, is_kept)
-                        self.rows[layer].add(rows[0], importance)
         for layer in layers:
             if layer.input in spoiled and not self.moments[layer].count:
                 raise ModelError(
                     f"calibration sample {spoiled[layer.input]}: every row of the tensor {quoted(layer.input)} holds"
                     " NaN or infinity, and no other sample has a finite one"
                 )
+
+    def _add_rows(self, layer: FloatLayer, values: Array, attention: Array | None, feed: Feed) -> bool:
+        """Returns whether all were finite."""
+        rows = _patches(layer, values, self._random) if layer.taps else values.reshape(1, -1, values.shape[-1])
+        is_finite = np.asarray(np.isfinite(rows).all((0, 2)))
+        is_kept = is_finite if layer.taps else is_finite & _is_real(values, feed)
+        rows = rows if is_kept.all() else rows[:, is_kept]
+        self.moments[layer].add(rows)
+        if layer in self.rows:
+            self.rows[layer].add(rows[0], None if attention is None else row_importance(attention, values, is_kept))
+        return bool(is_finite.all())
 
     def grids(self, rescaled: Mapping[str, Rescaled], method: Method) -> dict[str, Grid]:
         """For each tensor that may be stored as uint8."""
@@ -127,11 +131,21 @@ class Calibration:
 
     def _runs(self, stage: str) -> Iterator[tuple[Feed, dict[str, list[Array]]]]:
         for index, feed in enumerate(tracked(self._samples, len(self._samples), stage, self._progress)):
-            try:
+            with _naming_sample(index):
                 tensors = self._probe(feed)
-            except ModelError as error:
-                raise ModelError(f"calibration sample {index}: {error}") from None
             yield feed, tensors
+
+
+@contextmanager
+def _naming_sample(index: int) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"calibration sample {index}: {error}") from None
+
+
+def _size(feed: Feed) -> int:
+    return sum(array.size for array in feed.values())
 
 
 def _family_keys(layers: list[FloatLayer]) -> dict[FloatLayer, Hashable]:

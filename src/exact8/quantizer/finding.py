@@ -12,7 +12,7 @@ import numpy as np
 from onnx import helper
 
 from exact8.graph.model import Graph, Node, all_nodes
-from exact8.numerics import INT32_MAX, Array, is_float
+from exact8.numerics import INT32_MAX, Array, Shape, is_float
 
 from .constants import Constants
 from .editing import Builder, Links
@@ -114,9 +114,15 @@ class _Finder:
         if node.op in _DENSE:
             is_matrix = len(shape) >= 2 and math.prod(shape[:-2]) == 1
             return is_matrix and shape[-1 if node.attributes.get("transB") else -2] <= _MAX_DEPTH
-        channels = shape[1] if node.op == "Conv" else shape[0] // node.attributes.get("group", 1)
-        has_fixed_bias = all(name in self._constants for name in node.inputs[2:] if name)
-        return has_fixed_bias and channels * math.prod(shape[2:]) <= _MAX_DEPTH
+        if len(shape) < 3 or shape[0] % (groups := node.attributes.get("group", 1)):
+            return False
+        inputs, outputs = (shape[1], shape[0]) if node.op == "Conv" else (shape[0] // groups, shape[1] * groups)
+        has_fixed_bias = all(self._shape_of(name) == (outputs,) for name in node.inputs[2:] if name)
+        return has_fixed_bias and inputs * math.prod(shape[2:]) <= _MAX_DEPTH
+
+    def _shape_of(self, name: str) -> Shape | None:
+        """Of a constant."""
+        return self._constants[name].shape if name in self._constants else None
 
     def _add(self, layer: FloatLayer) -> FloatLayer:
         self.layers[layer.node] = layer
@@ -177,7 +183,7 @@ class _Finder:
         matrix = (weights if alpha == 1 else weights * np.float32(alpha)).reshape(1, *weights.shape[-2:])
         layer = self._add(FloatLayer(replace(node, inputs=[x]), "per-row", matrix, shape=weights.shape))
         summand = node.inputs[2] if any(node.inputs[2:]) and beta else None
-        if summand and summand in self._constants and self._constants[summand].shape[:-1] in ((), (1,)):
+        if summand and self._shape_of(summand) in ((), (1,), (1, 1), weights.shape[-1:], (1, weights.shape[-1])):
             layer.add_bias(self._constants[summand] * np.float32(beta))
             summand = None
         product = builder.name(f"{node.name}/product") if summand else layer.output
@@ -213,7 +219,7 @@ class _Finder:
                 return None
             gain, shift, mean, variance = values
             variance = variance + node.attributes.get("epsilon", 1e-5)
-            if (variance <= 0).any():
+            if (variance <= 0).any() or any(value.shape != (layer.output_channels,) for value in values):
                 return None
             layer.add_bias(-mean)
             layer.scale_output(gain / np.sqrt(variance))

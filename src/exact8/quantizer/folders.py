@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from exact8 import hub
 from exact8.generation.folder import ModelFolder
 from exact8.graph.model import quoted
 from exact8.graph.ports import NodeArg, described
@@ -41,12 +40,6 @@ class Export(NamedTuple):
     companions: Path
     """A folder with its tokenizer and configs."""
     inputs: list[NodeArg]
-
-
-def names_a_folder(source: object) -> bool:
-    if isinstance(source, str) and hub.is_address(source):
-        return not hub.names_a_file(source)
-    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
 
 
 def is_language_model(source: ModelFolder) -> bool:

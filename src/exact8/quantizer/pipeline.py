@@ -43,7 +43,8 @@ def quantize_onnx(
     source: ModelLike, path: Path, calibration: Iterable[Mapping[str, Any]] | None, settings: Settings
 ) -> QuantizationResult:
     model = load(source, path)
-    engine_for(model.graph, settings.threads)  # Refuses damaged and unsupported models before their nodes are trusted.
+    if fault := engine_for(model.graph, settings.threads).certain_fault:  # No node is trusted before this.
+        raise fault
     graph = without_dead_nodes(widen_halves(model.graph))
     is_static = calibration is not None and any(node.op in CONVOLUTIONS for node in all_nodes(graph))
     graph = with_one_opset(graph, PER_CHANNEL_OPSET if is_static else 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -23,7 +24,6 @@ from .folders import (
     exported,
     feeds_for,
     is_language_model,
-    names_a_folder,
     quantize_export,
     quantize_language_model,
 )
@@ -64,6 +64,8 @@ def quantize_model(
     Layers go back to float until every output has `min_sqnr` decibels on the calibration data, and
     `metric(session)`, where higher is better, is at most `max_drop` below the float model's. If that would leave
     no layer in int8, the model is written as if there were no goal, and the result's `goal_met` is False.
+
+    The result's `warnings` say if it is poor. They are logged too.
     """
     goal = Goal(min_sqnr, metric, max_drop)
     settings = Settings(bits, method, goal, Exclusions(exclude), resolve_threads(threads), progress or ignore_progress)
@@ -71,17 +73,14 @@ def quantize_model(
         raise ValueError("min_sqnr needs calibration data to be measured on")
     if is_module(source) != (example_inputs is not None):
         raise ValueError("example_inputs are needed for a torch.nn.Module, and for no other source")
-    if names_a_folder(source):
-        return _quantize_folder(ModelFolder(source), checked_folder(destination), calibration, settings)
-    path = checked_file(destination)
-    settings.check_for_int8()
-    if not is_module(source):
-        return quantize_onnx(hub.model_path(source) if isinstance(source, str) else source, path, calibration, settings)
-    with tempfile.TemporaryDirectory(prefix="exact8-", ignore_cleanup_errors=True) as scratch:
-        settings.progress("Exporting the model", 0, None)
-        model = export_module(source, example_inputs, Path(scratch))
-        feeds = None if calibration is None else as_feeds(calibration, [port.name for port in read_graph(model).inputs])
-        return quantize_onnx(model, path, feeds, settings)
+    if hub.names_a_folder(source):
+        result = _quantize_folder(ModelFolder(source), checked_folder(destination), calibration, settings)
+    else:
+        settings.check_for_int8()
+        result = _quantize_to_file(source, example_inputs, checked_file(destination), calibration, settings)
+    for warning in result.warnings:
+        logging.getLogger("exact8").warning(warning)
+    return result
 
 
 def checked_file(destination: str | os.PathLike[str]) -> Path:
@@ -92,6 +91,18 @@ def checked_file(destination: str | os.PathLike[str]) -> Path:
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"{subject} is not in a folder that exists and can be written to")
     return path
+
+
+def _quantize_to_file(
+    source: Any, example_inputs: Any, path: Path, calibration: Iterable[Any] | None, settings: Settings
+) -> QuantizationResult:
+    if not is_module(source):
+        return quantize_onnx(hub.model_path(source) if isinstance(source, str) else source, path, calibration, settings)
+    with tempfile.TemporaryDirectory(prefix="exact8-", ignore_cleanup_errors=True) as scratch:
+        settings.progress("Exporting the model", 0, None)
+        model = export_module(source, example_inputs, Path(scratch))
+        names = [port.name for port in read_graph(model).inputs]
+        return quantize_onnx(model, path, None if calibration is None else as_feeds(calibration, names), settings)
 
 
 def _quantize_folder(

@@ -51,7 +51,8 @@ def smooth(network: Network, rows: Mapping[FloatLayer, Reservoir]) -> None:
 
 def _best_change(rows: Array, importance: Array, layers: list[FloatLayer]) -> _Change:
     """Each candidate is fitted to half of the rows and judged on the others. Sparse rows are often best left alone."""
-    gains = np.sum([layer.input_gains() for layer in layers], axis=0)
+    order = np.random.default_rng(0).permutation(len(rows))  # Or one position of every text could be in one half.
+    rows, importance, gains = rows[order], importance[order], np.sum([layer.input_gains() for layer in layers], axis=0)
     share = _TIED_SHARE if any(layer.is_tied for layer in layers) else 1
     matrices = [np.abs(layer.weights[0]) for layer in layers if not layer.twins or layer is layer.twins[0]]
 

@@ -72,7 +72,6 @@ def compare_models(
     _check_ports(float_graph, int8_graph)
     int8_graph = replace(int8_graph, outputs=float_graph.outputs)
     pairing = Pairing(float_graph, int8_graph)
-    gains = channel_gains(pairing) if int8_model.metadata.producer_name == "exact8" else {}
 
     def each_feed(stage: str, step: int = 1) -> Iterator[_Feed]:
         for index, feed in enumerate(feeds):
@@ -87,6 +86,7 @@ def compare_models(
     float_seconds, int8_seconds = _median_seconds(engines, first)
     time_shares = _time_shares(engines[1], first)
     engines.clear()
+    gains = channel_gains(pairing) if int8_model.metadata.producer_name == "exact8" else {}
     step = -(-len(feeds) // max(_LAYER_VALUES // max(_values_in_layers(pairing, first, threads), 1), 1))
     some_feeds = functools.partial(each_feed, step=step)
     if step > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 FLOAT, UNMATCHED = "float", "not found"
 WORST_LAYERS = 5
@@ -81,6 +81,10 @@ class Comparison:
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
     """What is poor about the result."""
+
+    def with_float_path(self, path: str) -> Comparison:
+        """For a float file that was a temporary export of this."""
+        return replace(self, float_model=replace(self.float_model, path=path))
 
     def worst_layers(self, count: int) -> list[LayerError]:
         measured = [layer for layer in self.layers if layer.scheme != FLOAT and layer.own_sqnr is not None]
