@@ -133,7 +133,7 @@ def every_kind(isa):
     yield running.Accumulate(isa, F32, Reduction.SUM, exclusive=True, reverse=True)
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
     yield from (transpose.Transpose(isa, element) for element in (U8, I32, F32))
-    yield from (symmetric.DivideRows(isa, F32, F32), probes.ReadProbe(isa))
+    yield from (symmetric.DivideRows(isa, F32, F32), symmetric.DivideSkewedRows(isa, F32, F32), probes.ReadProbe(isa))
     yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
     yield from (scheduler.RunProgram(architecture), scheduler.WorkerLoop(architecture), _Exercise(isa))
     yield from (floats._SwitchControl(architecture, restores) for restores in (False, True))
@@ -147,7 +147,9 @@ def test_no_kind_of_kernel_is_left_out():
         importlib.import_module(module.name)
     ours = {kind for kind in descendants(jit.Kernel) if kind.__module__.startswith("exact8.") and is_dataclass(kind)}
     leaves = {kind for kind in ours if not kind.__subclasses__() and not inspect.isabstract(kind)}
-    assert leaves | {symmetric.QuantizeRows, Reduce} == set(map(type, every_kind(REGISTRY["avx2"])))
+    assert leaves | {symmetric.QuantizeRows, symmetric.DivideRows, Reduce} == set(
+        map(type, every_kind(REGISTRY["avx2"]))
+    )
 
 
 @pytest.mark.parametrize(("name", "architecture", "system"), TARGETS)

@@ -51,13 +51,17 @@ def test_a_spelled_out_normalization(axis, outputs, is_fused):
 
 
 @pytest.mark.parametrize("columns", [1, 7, 77])
-def test_per_row_quantization_keeps_the_files_rounding(isa, columns):
-    nodes = """a = Abs(x) m = ReduceMax<axes=[-1]>(a) d = Div(m, top) s = Max(d, tiny)
+@pytest.mark.parametrize(
+    ("sizes", "top", "middle"), [("a = Abs(x)", 127.0, 128.0), ("n = Mul(x, skew) a = Max(x, n)", 204.0, 51.0)]
+)
+def test_per_row_quantization_keeps_the_files_rounding(isa, columns, sizes, top, middle):
+    nodes = f"""{sizes} m = ReduceMax<axes=[-1]>(a) d = Div(m, top) s = Max(d, tiny)
         t = Div(x, s) r = Round(t) u = Add(r, middle) q = Cast<to=2>(u)"""
     x = floats(np.random.default_rng(0), 2, 6, columns)
     x[0, 0], x[0, 1], x[0, 2] = 0, x[0, 1] * 1e-38, np.arange(columns) - 30.5
-    x[0, 2, 0], x[1, 0, 0], x[1, 1, 0] = 127, np.nan, np.inf
-    constants = {"x": x, "top": 127.0, "tiny": 2.0**-126, "middle": 128.0}
+    x[0, 2, 0], x[1, 0, 0], x[1, 1, 0] = top, np.nan, np.inf
+    x[0, 3], x[1, 2, 0], x[1, 3, 0] = np.abs(x[0, 3]), -np.inf, -3e38
+    constants = {"x": x, "top": top, "tiny": 2.0**-126, "middle": middle} | ({"skew": -4.0} if top > 127 else {})
     fused, spelled = (Model(nodes, outputs=outputs, opset=13, **constants) for outputs in ("q s", "q s t"))
     assert fused.steps()[0] == "quantize rows int8"
     assert "quantize rows int8" not in spelled.steps()

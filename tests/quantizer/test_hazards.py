@@ -188,6 +188,16 @@ def test_a_padded_token_whose_attention_is_nan_is_ignored(path):
     check(net.model(3), path, feeds[0])
 
 
+def test_what_comes_out_for_padding_is_not_judged(path):
+    net = Net((8, 32))
+    net.inputs.append(helper.make_tensor_value_info("attention_mask", TensorProto.FLOAT, ["batch", 8]))
+    wildness = np.where(np.arange(8) < 5, 0.1, 1e3).reshape(8, 1)
+    net.op("Sin", net.op("Mul", net.op("MatMul", "x", net.normal(32, 32)), wildness))
+    feeds = [feed | {"attention_mask": np.tile(np.float32(np.arange(8) < 5), (4, 1))} for feed in net.feeds()]
+    result = quantize_model(net.model(3), path, feeds, min_sqnr=35)
+    assert (schemes(result), result.goal_met, result.warnings) == (["per-row"], True, ())
+
+
 @pytest.mark.parametrize("method", ["minmax", "mse"])
 def test_nan_in_a_few_pixels_is_ignored(path, method):
     net = Net((4, 8, 8))

@@ -13,6 +13,7 @@ import torch
 import exact8
 from exact8.generation.folder import ModelFolder
 from exact8.quantizer import writing
+from exact8.quantizer.exclusions import Exclusions
 from exact8.quantizer.language import authoring, blocks, curvature, write_language_model
 from exact8.quantizer.language.architecture import PROJECTIONS
 from exact8.quantizer.language.backward import readings
@@ -68,7 +69,7 @@ def divergence(wanted, found):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_matches_pytorch(tmp_path, name):
     wanted = small_checkpoints.logits(source_of(tmp_path, name), TOKENS)
-    in_float = quantized(tmp_path, "float", texts=TEXTS, exclude=lambda _: True)
+    in_float = quantized(tmp_path, "float", texts=TEXTS, exclude=Exclusions("*"))
     assert {layer.scheme for layer in in_float.layers} == {"float"}
     np.testing.assert_allclose(all_logits(in_float), wanted, atol=2e-4)
     np.testing.assert_allclose(peer_logits(in_float), wanted, atol=2e-4)
@@ -177,10 +178,9 @@ def test_a_tied_table_is_stored_once_and_attention_uses_the_cache(tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
 def test_excluded_layers_stay_in_float(tmp_path, name):
-    wanted, asked = small_checkpoints.logits(source_of(tmp_path, name), TOKENS), []
+    wanted = small_checkpoints.logits(source_of(tmp_path, name), TOKENS)
     kept = {"lm_head", "model.layers.1.self_attn.k_proj", "model.layers.0.mlp.down_proj"}
-    result = quantized(tmp_path, exclude=lambda layer: asked.append(layer) or layer in kept)
-    assert asked == [layer.name for layer in result.layers]
+    result = quantized(tmp_path, exclude=Exclusions(kept))
     tied = {"model.embed_tokens"} if name == "llama" else set()
     assert {layer.name for layer in result.layers if layer.scheme == "float"} == kept | tied
     assert divergence(wanted, all_logits(result)) < 0.005

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import exact8
 from exact8 import quantize_model
+from exact8.quantizer.rounding import row_steps
 
 
 @pytest.fixture
@@ -252,3 +253,18 @@ def test_a_token_that_draws_most_attention_is_rounded_most_finely(path, monkeypa
     weighted = sqnr()
     monkeypatch.setattr("exact8.quantizer.attention._MOST_PAIRS", 0)
     assert weighted > sqnr() + 1
+
+
+def test_rows_that_are_mostly_positive_get_most_codes_on_that_side(path, monkeypatch):
+    net = Net((256,), opset=20)
+    net.op("MatMul", net.op("Gelu", net.op("Mul", net.op("Sub", "x", 1.0), 3.0)), net.normal(256, 32))
+    model, (feed, *feeds) = net.model(2), net.feeds(9, 32)
+    with monkeypatch.context() as patch:
+        patch.setattr("exact8.quantizer.smoothing.row_steps", lambda rows, _: row_steps(rows, is_skewed=False))
+        quantize_model(model, path, feeds)
+    symmetric = decibels(peer(path, feed)[0], peer(model.SerializeToString(), feed)[0])
+
+    quantize_model(model, path, feeds)
+    check(model, path, feed, symmetric + 1)
+    check(model, path, {"x": net.normal(32, 256) / 10 + 0.5}, 25)  # These rows are all negative.
+    assert "quantize rows" in [step.kernel for step in exact8.InferenceSession(path).explain(feed)]

@@ -20,6 +20,7 @@ from .attention import attention_weights, row_importance
 from .data.samples import Feed
 from .editing import nested_graphs
 from .layers import FloatLayer, Network
+from .padding import is_real
 from .placement import place, rectified_summands
 from .probing import Probe
 from .ranges import Grid, Method, choose_grid
@@ -98,7 +99,7 @@ class Calibration:
         """Returns whether all were finite."""
         rows = _patches(layer, values, self._random) if layer.taps else values.reshape(1, -1, values.shape[-1])
         is_finite = np.asarray(np.isfinite(rows).all((0, 2)))
-        is_kept = is_finite if layer.taps else is_finite & _is_real(values, feed)
+        is_kept = is_finite if layer.taps else is_finite & is_real(values, feed)
         rows = rows if is_kept.all() else rows[:, is_kept]
         self.moments[layer].add(rows)
         if layer in self.rows:
@@ -158,18 +159,6 @@ def _family_keys(layers: list[FloatLayer]) -> dict[FloatLayer, Hashable]:
             own = keys[layer]
             keys = {each: own if key in joined else key for each, key in keys.items()}
     return keys
-
-
-def _is_real(values: Array, feed: Feed) -> Array:
-    """For each row, unless an attention mask marks it as padding."""
-    for name, mask in feed.items():
-        is_mask = "mask" in name.lower() and "padding" not in name.lower() and np.isin(mask, (0, 1)).all()
-        if is_mask and mask.ndim == 2 and mask.any():
-            if values.shape[:-1] in (mask.shape, (mask.size,)):
-                return np.asarray(mask.ravel() != 0)
-            if values.shape[:-1] == mask.T.shape:
-                return np.asarray(mask.T.ravel() != 0)
-    return np.ones(1, bool)
 
 
 def _patches(layer: FloatLayer, images: Array, random: np.random.Generator) -> Array:

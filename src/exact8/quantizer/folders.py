@@ -111,5 +111,4 @@ def quantize_language_model(
             source, draft, bits=settings.bits, texts=texts, exclude=settings.exclusions, threads=settings.threads,
             measure=measure, progress=settings.progress,
         )  # fmt: skip
-        settings.exclusions.check_all_used()
     return replace(result, path=folder / MODEL)

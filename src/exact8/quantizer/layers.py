@@ -36,6 +36,8 @@ class FloatLayer:
     """An embedding's rows are this dense layer's columns."""
     head: FloatLayer | None = None
     """For such an embedding, that layer."""
+    is_skewed: bool = False
+    """Its rows are mostly positive, so most codes go to that side."""
     input_divisor: Array = field(default_factory=lambda: np.ones((1, 1), np.float32))
     """[groups, K]: what its input has been divided by since calibration."""
     input_shift: Array = field(default_factory=lambda: np.zeros((1, 1), np.float32))

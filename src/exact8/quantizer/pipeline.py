@@ -43,7 +43,8 @@ def quantize_onnx(
     source: ModelLike, path: Path, calibration: Iterable[Mapping[str, Any]] | None, settings: Settings
 ) -> QuantizationResult:
     model = load(source, path)
-    if fault := engine_for(model.graph, settings.threads).certain_fault:  # No node is trusted before this.
+    fault = engine_for(model.graph, settings.threads).certain_fault  # No node is trusted before this.
+    if fault and not model.overridable:
         raise fault
     graph = without_dead_nodes(widen_halves(model.graph))
     is_static = calibration is not None and any(node.op in CONVOLUTIONS for node in all_nodes(graph))
@@ -96,7 +97,7 @@ def _round(
         smooth(network, calibration.rows)
         steps = {layer: grids[layer.input].scale for layer in network.with_scheme("static")}
         for layer, reservoir in calibration.rows.items():
-            steps[layer] = typical_row_step(reservoir.rows / layer.input_divisor - layer.input_shift)
+            steps[layer] = typical_row_step(reservoir.rows / layer.input_divisor - layer.input_shift, layer.is_skewed)
         moments = calibration.moments
     layers = network.with_scheme()
     for layer in tracked(layers, len(layers), "Rounding weights", settings.progress):

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from exact8.graph.model import Graph
+from exact8.kernels.rows.symmetric import DivideRows, DivideSkewedRows
 from exact8.numerics import INT32_MAX, Array
 
 from .editing import Builder
@@ -46,7 +47,7 @@ class _Rewriter:
         self._builder, self._graph, self._layers = builder, graph, network.layers
         self._rounded, self._grids, self._placed = rounded, grids, place(graph, rounded, network.unrounded)
         self._dequantized: dict[str, str] = {}
-        self._row_codes: dict[str, tuple[str, str]] = {}
+        self._row_codes: dict[tuple[str, type[DivideRows]], tuple[str, str]] = {}
 
     def fill(self) -> None:
         for name in [port.name for port in self._graph.inputs] + self._graph.free_names():
@@ -108,10 +109,11 @@ class _Rewriter:
 
     def _per_row(self, layer: FloatLayer, x: str, rounded: Rounded) -> None:
         add, name = self._builder.add, layer.node.name
-        if x not in self._row_codes:
-            self._row_codes[x] = self._quantize_rows(x)
-        codes, row_scales = self._row_codes[x]
-        zero_point = self._builder.constant("row_zero_point", np.array(128, np.uint8))
+        scheme = DivideSkewedRows if layer.is_skewed else DivideRows
+        if (x, scheme) not in self._row_codes:
+            self._row_codes[x, scheme] = self._quantize_rows(x, scheme)
+        codes, row_scales = self._row_codes[x, scheme]
+        zero_point = self._builder.constant("row_zero_point", np.array(scheme.zero_point, np.uint8))
         if layer.is_tied and len(layer.shape) == 2:
             weights = add("Transpose", name, self._constant(layer, "codes", rounded.codes[0].T), perm=(1, 0))
         else:
@@ -125,22 +127,27 @@ class _Rewriter:
         if rounded.bias is not None:
             add("Add", name, product, self._constant(layer, "bias", rounded.bias), output=layer.output)
 
-    def _quantize_rows(self, x: str) -> tuple[str, str]:
-        """Symmetric codes, plus 128 because unsigned activations are the fast case of other engines."""
+    def _quantize_rows(self, x: str, scheme: type[DivideRows]) -> tuple[str, str]:
+        """The codes are unsigned, because that is the fast case of other engines."""
         builder, add = self._builder, self._builder.add
 
         def number(name: str, value: float) -> str:
             return builder.constant(name, np.array(value, np.float32))
 
-        sizes = add("Abs", x, x)
+        if scheme is DivideSkewedRows:
+            sizes = add("Max", x, x, add("Mul", x, x, number("row_skew", DivideSkewedRows.skew)))
+        else:
+            sizes = add("Abs", x, x)
         if builder.opset >= _AXES_AS_INPUT_OPSET:
             peaks = add("ReduceMax", x, sizes, builder.constant("last_axis", np.array([-1], np.int64)), keepdims=1)
         else:
             peaks = add("ReduceMax", x, sizes, axes=(-1,), keepdims=1)
         least = number("least_row_scale", float(np.finfo(np.float32).tiny))
-        scales = add("Max", x, add("Div", x, peaks, number("largest_row_code", 127)), least)
+        scales = add("Max", x, add("Div", x, peaks, number("largest_row_code", scheme.top)), least)
         steps = add("Round", x, add("Div", x, x, scales))
-        return add("Cast", x, add("Add", x, steps, number("row_offset", 128)), to=TensorProto.UINT8), scales
+        return add(
+            "Cast", x, add("Add", x, steps, number("row_offset", scheme.zero_point)), to=TensorProto.UINT8
+        ), scales
 
     def _embedding(self, layer: FloatLayer, indices: str, rounded: Rounded) -> None:
         """A tied table is its head's weights, which may be rescaled for the head's input."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from exact8.kernels.rows.symmetric import DivideRows, DivideSkewedRows
 from exact8.numerics import Array
 
 from .layers import FloatLayer
@@ -24,8 +25,8 @@ _LEAST_SCALE = 2.0**-60
 _STRETCHES = (1.0, 1.08, 1.17, 1.28, 1.42, 1.6, 1.8, 2.0)
 """Scales to try, over the one that just fits the largest weight. At 2 no pair is too large."""
 # A chain of 64 codes is two sums of 32, each safe if its codes' norm times its weights' is under 2^15. This leaves
-# the codes twice their usual norm. Past that spread, the kernels' own limit on the codes binds first.
-_CHAIN, _NORM_TIMES_SPREAD, _WIDEST_SPREAD = 64, 2600, 21
+# the codes over twice their usual norm. Past that spread, the kernels' own limit on the codes binds first.
+_CHAIN, _NORM_TIMES_SPREAD, _WIDEST_SPREAD = 64, 2300, 21
 _LARGE_LAYER, _NOISE_OF_LARGE_LAYERS = 1 << 14, 3
 """A layer with so many weights takes enough time to be allowed this multiple of its input's noise. Others get 1."""
 _WEIGHTS_PER_SCALE = 16
@@ -43,8 +44,15 @@ class Rounded(NamedTuple):
     """Real, and corrected for the mean effect of rounding."""
 
 
-def typical_row_step(rows: Array) -> float:
-    return float(np.sqrt(np.square(np.abs(rows).max(1), dtype=np.float64).mean())) / _MAX_CODE
+def row_steps(rows: Array, is_skewed: bool) -> Array:
+    """The scales that the per-row scheme gives them."""
+    if is_skewed:
+        return np.asarray(np.maximum(rows, rows * DivideSkewedRows.skew).max(1, keepdims=True) / DivideSkewedRows.top)
+    return np.asarray(np.abs(rows).max(1, keepdims=True) / DivideRows.top)
+
+
+def typical_row_step(rows: Array, is_skewed: bool) -> float:
+    return float(np.sqrt(np.square(row_steps(rows, is_skewed), dtype=np.float64).mean()))
 
 
 def round_weights(weights: Array) -> Rounded:

@@ -22,8 +22,7 @@ class Settings:
     progress: Progress
 
     def __post_init__(self) -> None:
-        if type(self.bits) is not int or self.bits not in (4, 8):
-            raise ValueError(f"bits must be 4 or 8, not {self.bits!r}")
+        check_bits(self.bits)
         if self.method not in get_args(Method):
             raise ValueError(f"method must be one of {', '.join(get_args(Method))}, not {self.method!r}")
 
@@ -33,3 +32,8 @@ class Settings:
                 "4 bits are for a Llama, Mistral, Qwen2 or Qwen3 language model in safetensors, given as its folder or"
                 " as hf://OWNER/REPO. Other models get 8"
             )
+
+
+def check_bits(bits: object) -> None:
+    if type(bits) is not int or bits not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, not {bits!r}")

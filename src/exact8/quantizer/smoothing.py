@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from .balancing import Balance
 from .constants import Constants
 from .editing import Builder, Links
 from .layers import FloatLayer, Network
+from .rounding import row_steps
 from .statistics import Reservoir
 
 _BALANCES = (Balance(strength=0.5, floor=0.25), Balance(strength=0.7, floor=0.5), Balance(strength=0.5, floor=2))
@@ -34,6 +34,7 @@ class _Change(NamedTuple):
 
     divisor: Array | None
     shift: Array | None = None
+    is_skewed: bool = False
 
 
 def smooth(network: Network, rows: Mapping[FloatLayer, Reservoir]) -> None:
@@ -46,6 +47,8 @@ def smooth(network: Network, rows: Mapping[FloatLayer, Reservoir]) -> None:
         changes.update(
             dict.fromkeys(layers, _best_change(reservoir.rows / layers[0].input_divisor, reservoir.importance, layers))
         )
+    for layer, change in changes.items():
+        layer.is_skewed = change.is_skewed
     network.graph = _Smoother(network, changes).graph()
 
 
@@ -62,27 +65,28 @@ def _best_change(rows: Array, importance: Array, layers: list[FloatLayer]) -> _C
         mean = shares @ values * is_centred
         return mean.astype(np.float32), (shares @ (values - mean) ** _POWER) ** (1 / _POWER)
 
-    def fitted(step: int, balance: Balance | None, is_centred: bool) -> _Change:
+    def fitted(step: int, balance: Balance | None, is_centred: bool, is_skewed: bool) -> _Change:
         if balance is None:
-            return _Change(None)
+            return _Change(None, None, is_skewed)
         mean, sizes = mean_and_sizes(step, is_centred)
         divisor = balance.divisor(sizes, gains) ** share
-        return _Change(divisor, mean / divisor if is_centred else None)
+        return _Change(divisor, mean / divisor if is_centred else None, is_skewed)
 
-    def noise(candidate: tuple[Balance | None, bool]) -> float:
-        divisor, shift = fitted(2, *candidate)
-        nodes = (divisor is not None) + (shift is not None)
+    def noise(candidate: tuple[Balance | None, bool, bool]) -> float:
+        divisor, shift, is_skewed = fitted(2, *candidate)
+        nodes = (divisor is not None) + (shift is not None) + is_skewed
         divisor = np.ones(len(gains), np.float32) if divisor is None else divisor
         values = (rows[1::2] / divisor - (0 if shift is None else shift)).astype(np.float64)
-        steps = np.maximum(np.abs(values).max(1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+        steps = np.maximum(row_steps(values, is_skewed), np.finfo(np.float32).tiny)
         errors = np.square((values - np.rint(values / steps) * steps) * divisor) @ gains
         weight_steps = np.concatenate([(each * divisor[:, None]).max(0) for each in matrices]).astype(np.float64) / 127
         of_weights = values.var(0).sum() * np.square(weight_steps).sum() / 12
         return float((errors * importance[1::2]).mean() + of_weights) * _COST_OF_A_NODE**nodes
 
     if len(rows) < _LEAST_ROWS:
-        return fitted(1, _BALANCES[-1], False)
-    return fitted(1, *min([(None, False), *itertools.product(_BALANCES, (False, True))], key=noise))
+        return fitted(1, _BALANCES[-1], False, False)
+    candidates = [(balance, False, is_skewed) for balance in (None, *_BALANCES) for is_skewed in (False, True)]
+    return fitted(1, *min([*candidates, *((balance, True, False) for balance in _BALANCES)], key=noise))
 
 
 class _Smoother:
@@ -108,7 +112,12 @@ class _Smoother:
             self._builder.nodes.append(node)
 
     def _change_input(self, layers: list[FloatLayer]) -> None:
-        builder, links, source, (divisor, shift) = self._builder, self._links, layers[0].input, self._changes[layers[0]]
+        builder, links, source, (divisor, shift, _) = (
+            self._builder,
+            self._links,
+            layers[0].input,
+            self._changes[layers[0]],
+        )
         if divisor is None:
             return
         name, is_private = source, len(links.readers[source]) == len(layers) and source not in links.outputs

@@ -15,6 +15,7 @@ from .fidelity import GroupedNoise
 from .layers import FloatLayer
 from .loading import engine_for
 from .noise import run_with_fixed_noise
+from .padding import without_padding
 from .recording import Recording
 from .result import tracked
 
@@ -88,7 +89,7 @@ class Trials:
             for noise, largest, reference, result in zip(noises, errors, expected, results, strict=True):
                 noise.largest = 0.0 if reference.shape == result.shape else math.inf
                 if is_float(reference.dtype) or not has_floats:
-                    noise.add(reference, result)
+                    noise.add(without_padding(reference, feed), without_padding(result, feed))
                 largest.append(noise.largest)
         return min(
             Quality(noise.least_sqnr(), port.name, largest)

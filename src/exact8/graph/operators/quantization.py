@@ -9,7 +9,7 @@ import numpy as np
 
 from exact8.kernels.conv.window import Window
 from exact8.kernels.rows.dynamic import RANGES_BYTES
-from exact8.kernels.rows.symmetric import DivideRows
+from exact8.kernels.rows.symmetric import DivideRows, DivideSkewedRows
 from exact8.numerics import HALVES, DType, Shape, ceil_div
 from exact8.plan.operations import RangeQuantization, RowQuantization
 
@@ -113,12 +113,12 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @operator("exact8.QuantizeRows")
-def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_rows(x: Tensor, *, is_skewed: int = 0) -> tuple[Tensor, Tensor]:
     require(FLOAT32, x)
     trace, rows = Trace.current(), math.prod(x.shape[: normalize_axis(-1, x.rank)])
     values, codes, scales = x.dense(), trace.allocate(UINT8, x.shape), trace.allocate(FLOAT32, (*x.shape[:-1], 1))
     if rows:
-        trace.add(RowQuantization(values, codes.ref, scales, DivideRows))
+        trace.add(RowQuantization(values, codes.ref, scales, DivideSkewedRows if is_skewed else DivideRows))
     return Tensor.of(codes), Tensor.of(scales)
 
 

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
-from exact8.kernels.rows.symmetric import SMALLEST_NORMAL
+from exact8.kernels.rows.symmetric import SMALLEST_NORMAL, DivideRows, DivideSkewedRows
 
 from ..model import Graph, Node, names_read
 
@@ -58,22 +58,32 @@ def fuse_patterns(graph: Graph) -> Graph:
 
 def _row_quantization(index: _Index, cast: Node) -> tuple[Node, Node] | None:
     """The quantizer's per-row scheme: the node that makes the scales, and one that makes the codes too."""
+    if cast.op != "Cast" or cast.attributes["to"] != _UINT8:
+        return None
+    is_skewed = index.with_scalar(cast.inputs[0], "Add", DivideSkewedRows.zero_point) is not None
+    scheme = DivideSkewedRows if is_skewed else DivideRows
     if not (
-        cast.op == "Cast"
-        and cast.attributes["to"] == _UINT8
-        and (shifted := index.with_scalar(cast.inputs[0], "Add", 128))
+        (shifted := index.with_scalar(cast.inputs[0], "Add", scheme.zero_point))
         and (rounded := index.source(shifted.inputs[0], "Round"))
         and (steps := index.source(rounded.inputs[0], "Div"))
         and (scale := index.with_scalar(steps.inputs[1], "Max", SMALLEST_NORMAL, reads=sys.maxsize))
-        and (step := index.with_scalar(scale.inputs[0], "Div", 127))
+        and (step := index.with_scalar(scale.inputs[0], "Div", scheme.top))
         and (largest := index.over_last_axis(step.inputs[0], "ReduceMax"))
-        and (magnitudes := index.source(largest.inputs[0], "Abs"))
-        and magnitudes.inputs[0] == steps.inputs[0]
+        and (magnitudes := _magnitudes(index, largest.inputs[0], is_skewed))
+        and all(node.inputs[0] == steps.inputs[0] for node in magnitudes)
     ):
         return None
-    absorbed = tuple(node.name for node in (magnitudes, largest, step, scale, steps, rounded, shifted))
-    outputs = [cast.outputs[0], scale.outputs[0]]
-    return scale, Node("exact8.QuantizeRows", cast.name, steps.inputs[:1], outputs, {}, 1, absorbed)
+    absorbed = tuple(node.name for node in (*magnitudes, largest, step, scale, steps, rounded, shifted))
+    outputs, attributes = [cast.outputs[0], scale.outputs[0]], {"is_skewed": int(is_skewed)}
+    return scale, Node("exact8.QuantizeRows", cast.name, steps.inputs[:1], outputs, attributes, 1, absorbed)
+
+
+def _magnitudes(index: _Index, name: str, is_skewed: bool) -> list[Node]:
+    """The nodes of `abs(x)` or `max(x, x * skew)`, if they make this tensor."""
+    if not (last := index.source(name, "Max" if is_skewed else "Abs")) or not is_skewed:
+        return [last] if last else []
+    turned = index.with_scalar(last.inputs[1], "Mul", DivideSkewedRows.skew) if len(last.inputs) == 2 else None
+    return [turned, last] if turned else []
 
 
 def _normalization(index: _Index, divide: Node) -> Node | None:

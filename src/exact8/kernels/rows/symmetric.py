@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -81,8 +81,13 @@ class QuantizeRows(IsaKernel):
         bits = values.element
         largest = {lanes: Var(jit.constant(bits.x(lanes), 0)) for lanes in self.widths}
         for column, lanes in strips(0, columns, self.widths):
-            largest[lanes].set(jit.maximum(largest[lanes], (values + column).load(lanes) & bits.limits[1]))
+            weighed = self.weighed((values + column).load(lanes))
+            largest[lanes].set(jit.maximum(largest[lanes], weighed & bits.limits[1]))
         return functools.reduce(jit.maximum, [jit.fold(each.get(), jit.maximum) for each in largest.values()])
+
+    def weighed(self, bits: Value) -> Value:
+        """The value whose magnitude counts towards the scale."""
+        return bits
 
     def _quantize(
         self,
@@ -108,11 +113,26 @@ class DivideRows(QuantizeRows):
     `scale = max(largest / 127, the smallest normal)`, and uint8 codes `round_half_even(x / scale) + 128`.
     """
 
+    top: ClassVar[int] = 127
+    zero_point: ClassVar[int] = 128
+
     def quantize_row(self, values: Pointer, columns: Value, largest: Value, codes: Pointer) -> Value:
-        scale = jit.select(largest != largest, math.nan, jit.maximum(largest / _LIMIT, SMALLEST_NORMAL))
-        floor, offset = jit.constant(F32, -128), jit.constant(I32, 128 - ROUNDER_BITS)
+        scale = jit.select(largest != largest, math.nan, jit.maximum(largest / float(self.top), SMALLEST_NORMAL))
+        floor, offset = jit.constant(F32, -self.zero_point), jit.constant(I32, self.zero_point - ROUNDER_BITS)
         divide_to_codes(self.isa, values.view(F32), columns, scale, floor, offset, codes)
         return scale
+
+
+@dataclass(frozen=True)
+class DivideSkewedRows(DivideRows):
+    """For rows that are mostly positive, as after a GELU. `largest` is that of `max(x, -4 * x)`."""
+
+    top: ClassVar[int] = 204
+    zero_point: ClassVar[int] = 51
+    skew: ClassVar[float] = -4.0
+
+    def weighed(self, bits: Value) -> Value:
+        return jit.select(bits < 0, (bits.view(F32) * self.skew).view(I32), bits)
 
 
 def quantize_rows_step(

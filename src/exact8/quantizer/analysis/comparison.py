@@ -27,6 +27,7 @@ from exact8.runtime import resolve_threads
 
 from ..fidelity import POOR_SQNR, Noise, in_words
 from ..noise import run_with_fixed_noise
+from ..padding import without_padding
 from .findings import FLOAT, UNMATCHED, WORST_LAYERS, Comparison, LayerError, ModelFacts, OutputError, TensorHistogram
 from .gains import channel_gains
 from .pairing import PairedLayer, Pairing, ports
@@ -151,7 +152,7 @@ def _output_errors(engines: Sequence[Engine], names: Sequence[str], each_feed: _
     for feed in each_feed("Comparing outputs"):
         results = [run_with_fixed_noise(engine, feed) for engine in engines]
         for tally, expected, actual in zip(tallies, *results, strict=True):
-            tally.add(expected, actual)
+            tally.add(without_padding(expected, feed), without_padding(actual, feed))
     return [tally.result() for tally in tallies]
 
 

@@ -101,7 +101,7 @@ def _rounded_weights(model: Wiring, nodes: list[Node]) -> tuple[Array | None, Ar
             return read[0] * read[1].reshape(-1, *(1,) * trailing), factors
         if node.op == "MatMulInteger" and node.inputs[1] in constants:
             codes = read[0]
-        elif node.op == "Mul" and read:
+        elif node.op == "Mul" and read and read[0].ndim:
             if codes is not None:
                 return codes * read[0], factors
             factors = read[0]

@@ -18,10 +18,11 @@ from exact8.progress import Progress
 
 from ..companions import copy_companions
 from ..files import replacing
+from ..settings import check_bits
 from .architecture import CONFIG
 from .assembly import GENAI_CONFIG, MODEL_FILE
 from .checkpoint import is_built_directly, weight_files
-from .writing import check_bits, write_language_model
+from .writing import write_language_model
 
 _MANIFEST, _DRAFT = "manifest.json", "draft-"
 _REMEMBERED_BYTES = 16 << 20

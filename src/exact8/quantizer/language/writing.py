@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,9 @@ from exact8.progress import Progress, ignore_progress
 from exact8.runtime import resolve_threads
 
 from ..companions import copy_companions
+from ..exclusions import Exclusions
 from ..result import LayerResult, QuantizationResult, tracked
+from ..settings import check_bits
 from ..writing import write_model
 from .allocation import allocate
 from .architecture import EMBEDDING, HEAD, Architecture, in_layer
@@ -39,7 +41,7 @@ _PEER_HEAD_MULTIPLE = 16
 
 def write_language_model(
     folder: ModelFolder, draft: Path, *, bits: int = 8, texts: Sequence[str] | None = None,
-    exclude: Callable[[str], bool] = lambda name: False, threads: int | None = None, measure: bool = True,
+    exclude: Exclusions | None = None, threads: int | None = None, measure: bool = True,
     progress: Progress = ignore_progress,
 ) -> QuantizationResult:  # fmt: skip
     """Fills the empty folder `draft`. With no `texts`, the model writes its own.
@@ -50,7 +52,9 @@ def write_language_model(
     thread_count, checkpoint = resolve_threads(threads), Checkpoint(folder)
     design = checkpoint.architecture
     matrices = {name: shape for name, shape in design.shapes().items() if len(shape) == 2}
-    excluded = {name for name in dict.fromkeys([*matrices, HEAD]) if exclude(name)}
+    excluded = {name for name in dict.fromkeys([*matrices, HEAD]) if exclude and exclude(name)}
+    if exclude:
+        exclude.check_all_used()
     if design.is_tied and HEAD in excluded:
         excluded.add(EMBEDDING)
     shapes = {name: shape for name, shape in matrices.items() if name not in excluded}
@@ -79,11 +83,6 @@ def write_language_model(
     return QuantizationResult(
         draft / MODEL_FILE, layers, sample.fitted, divergence=divergence, top1_agreement=top1, warnings=tuple(warnings)
     )
-
-
-def check_bits(bits: object) -> None:
-    if type(bits) is not int or bits not in (4, 8):
-        raise ValueError(f"bits must be 4 or 8, not {bits!r}")
 
 
 def _round_all(
