@@ -262,7 +262,7 @@ def test_a_result_that_stays_poor_names_the_layers_to_blame(path, caplog):
     result = quantize_model(net.model(2), path, net.feeds())
     (warning,) = result.warnings
     first = next(layer.name for layer in result.layers if layer.scheme != "float")
-    assert warning.startswith(f"The result is poor: output '{x}' has an SQNR of")
+    assert warning.startswith(f"The result is poor: '{x}' has an SQNR of")
     assert "Most to blame" in warning
     assert caplog.messages == [warning]
     assert f"'{first}'" in warning
@@ -273,3 +273,59 @@ def test_a_convolutional_model_without_data_says_what_it_lacks(path):
     net = Net((4, 8, 8))
     net.op("MatMul", net.conv(net.conv("x", 4, 8), 8, 8), net.normal(8, 8))
     assert "2 convolutions need calibration data" in quantize_model(net.model(4), path).warnings[0]
+
+
+def test_a_mask_of_another_name_may_mark_the_padding_itself(path):
+    net = Net((8, 32))
+    net.inputs.append(helper.make_tensor_value_info("src_mask", TensorProto.FLOAT, ["batch", 8]))
+    real = (np.arange(8) < 5).astype(np.float32)
+    net.op("MatMul", net.op("Mul", net.op("Add", "x", 3.0), real[:, None]), net.normal(32, 32))
+    feeds = [feed | {"src_mask": np.tile(1 - real, (4, 1))} for feed in net.feeds()]
+    assert 30 < quantize_model(net.model(3), path, feeds, min_sqnr=30).sqnr < 60
+    check(net.model(3), path, feeds[0])
+
+
+@pytest.mark.parametrize("decision", ["label", "threshold", "best"])
+def test_a_decision_at_the_end_is_judged_by_what_it_is_made_on(path, decision):
+    net = Net((32,))
+    scores = net.op("MatMul", net.op("Relu", net.op("MatMul", "x", net.normal(32, 64))), net.normal(64, 500))
+    if decision == "best":
+        net.constants.append(onnx.numpy_helper.from_array(np.array([100]), "k"))
+        net.nodes.append(helper.make_node("TopK", [scores, "k"], ["top", "places"]))
+    chosen = {"label": lambda: net.op("ArgMax", scores, axis=1), "threshold": lambda: net.op("Greater", scores, 90.0)}
+    net.op("Cast", chosen.get(decision, lambda: "places")(), to=TensorProto.FLOAT)
+    result = quantize_model(net.model(2), path, net.feeds(8, 64))
+    assert (schemes(result), result.warnings) == (["per-row"] * 2, ())
+
+
+@pytest.mark.parametrize("joined_by", ["Concat", "Add", "constant"])
+def test_a_convolution_with_a_dead_part_in_its_input_stays_in_float(path, joined_by):
+    net = Net((4, 8, 8))
+    net.inputs.append(helper.make_tensor_value_info("state", TensorProto.FLOAT, ["batch", 4, 8, 8]))
+    x = net.conv("x", 4, 4)
+    if joined_by == "constant":
+        y = net.conv(net.op("Add", net.op("Relu", net.op("Sub", "state", 1.0)), net.normal(4, 8, 8)), 4, 4)
+        net.op("Add", x, y)
+    elif joined_by == "Concat":
+        net.conv(net.op("Concat", x, "state", axis=1), 8, 4)
+    else:
+        net.conv(net.op("Relu", net.op("Add", x, net.conv("state", 4, 4))), 4, 4)
+    feeds = [feed | {"state": feed["x"] * (joined_by == "constant") / 9} for feed in net.feeds()]
+    assert schemes(quantize_model(net.model(4), path, feeds)).count("static") == 1
+    check(net.model(4), path, {"x": net.normal(4, 4, 8, 8), "state": net.normal(4, 4, 8, 8) * 20})
+
+
+def test_an_input_that_never_changes_is_named(path):
+    net = Net((4, 8, 8))
+    net.inputs.append(helper.make_tensor_value_info("gain", TensorProto.FLOAT, [1]))
+    net.conv(net.op("Mul", "x", "gain"), 4, 4)
+    result = quantize_model(net.model(4), path, [feed | {"gain": np.ones(1, np.float32)} for feed in net.feeds()])
+    assert result.warnings == ("The calibration data never changes 'gain', so other values may be clipped.",)
+
+
+def test_a_goal_sees_channels_that_were_flattened(path):
+    net, _ = detector(joins=True)
+    sqnrs = [quantize_model(net.model(4), path, net.feeds(), min_sqnr=0).sqnr]
+    net.op("Flatten", net.op("Transpose", net.nodes[-1].output[0], perm=[0, 2, 3, 1]))
+    sqnrs.append(quantize_model(net.model(2), path, net.feeds(), min_sqnr=0).sqnr)
+    assert sqnrs[1] <= sqnrs[0] + 1

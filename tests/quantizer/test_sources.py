@@ -69,6 +69,12 @@ def test_a_text_model_needs_no_other_option(command):
     assert_close("out/model.onnx", TOKENS, logits(model, TOKENS))
 
 
+def test_texts_are_cut_to_the_models_positions_and_a_goal_needs_no_data(command):
+    text_folder(hidden_dim=64, max_position_embeddings=20)
+    assert command("quantize source -o out --min-sqnr 10 --samples 9 --report out/page.html --json")["feeds"] == 9
+    assert Path("out/page.html").exists()
+
+
 def test_an_image_model_is_calibrated_on_photographs(command):
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic", num_labels=20
@@ -114,6 +120,7 @@ def test_a_language_model_in_4_bits(command):
     }.items():
         assert message in command(f"quantize source -o other {options}", fails=True)
     assert not Path("other").exists()
+    assert "only `exact8 quantize` compares" in command("compare source out", fails=True)
 
 
 def test_a_result_replaces_an_earlier_one_whole_and_nothing_else(command):

@@ -217,6 +217,7 @@ def test_other_operators_store_their_weights_in_int8(path, node):
 HEADS = {
     "transposed": "t = Transpose(table)  y = MatMul(h, t)",
     "gemm": "y = Gemm<transB = 1>(h, table)",
+    "with a leading axis": "t = Transpose(table)  u = Unsqueeze(t, zero)  p = MatMul(h, u)  y = Squeeze(p, zero)",
     "stored twice": "y = MatMul(h, copy)",
 }
 
@@ -227,7 +228,7 @@ def test_a_tied_embedding_is_stored_once(path, head, calibrated):
     table, gain = normal(2000, 256), np.geomspace(0.5, 4, 256, dtype=np.float32)
     nodes = f"e = Gather(table, x)  h = Mul(e, gain)  {HEADS[head]}"
     text = f"(int64[n] x) => (float[n, 2000] y, float[n, 256] e) {{ {nodes} }}"
-    model = parsed(text, table=table, gain=gain, copy=table.T)
+    model = parsed(text, table=table, gain=gain, copy=table.T, zero=[0])
     feeds = [{"x": RANDOM.integers(2000, size=64)} for _ in range(3)]
     assert schemes(quantize_model(model, path, feeds[1:] if calibrated else None)) == ["embedding", "per-row"]
     assert path.stat().st_size < 0.27 * table.nbytes
@@ -311,3 +312,18 @@ def test_a_result_past_the_limit_of_one_file_gets_external_data(path, monkeypatc
     quantize_model(model, path)
     assert path.stat().st_size < 10_000 < path.with_name("int8.onnx.data").stat().st_size
     check(model, path, {"x": normal(8, 64)})
+
+
+def test_a_pool_that_spells_out_its_dilations_loads_in_onnx_runtime(path):
+    net = Net((4, 8, 8), opset=19)
+    net.conv(net.op("AveragePool", net.conv("x", 4, 8), kernel_shape=[2, 2], dilations=[1, 1]), 8, 4)
+    quantize_model(net.model(4), path, net.feeds())
+    check(net.model(4), path, net.feeds(1)[0])
+
+
+def test_a_result_that_grows_says_so(path):
+    net, x = Net((16, 4, 4)), "x"
+    weights = net.constant(net.normal(16, 16, 3, 3) / 12)
+    for _ in range(6):
+        x = net.op("Conv", x, weights, pads=[1] * 4)
+    assert "larger than its source" in quantize_model(net.model(4), path, net.feeds()).warnings[0]

@@ -59,7 +59,9 @@ def _float_file_of(model: str, stack: ExitStack, progress: Progress) -> tuple[Pa
     """And what has its tokenizer and configs beside it. An export lasts as long as the stack."""
     if not names_a_folder(model):
         return model_path(model), model
-    from exact8.quantizer.folders import exported  # It imports onnx, which would slow every command's start.
+    from exact8.quantizer.folders import exported, is_language_model  # It would slow every command's start.
 
-    export = stack.enter_context(exported(ModelFolder(model), progress))
+    if is_language_model(folder := ModelFolder(model)):
+        raise ValueError(f"{folder.label} is a language model, which only `exact8 quantize` compares, as it builds it")
+    export = stack.enter_context(exported(folder, progress))
     return export.model, export.companions

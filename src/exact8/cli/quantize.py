@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from exact8.hub import names_a_folder
+
 from .options import FLOAT_MODEL_HELP, DataOptions, Json, Page, SampleLimit, Threads
 
 
@@ -49,7 +51,7 @@ def quantize(
     """Turn a float model into a quantized one, and report its size, speed and accuracy."""
     from .quantizing import Request, carry_out
 
-    if min_sqnr is not None and not calibration:
+    if min_sqnr is not None and not calibration and not names_a_folder(model):
         raise ValueError("--min-sqnr needs --calibration to measure on")
     if page and no_report:
         raise ValueError("--report and --no-report cannot be given together")

@@ -69,7 +69,10 @@ def carry_out(
 ) -> None:
     goal, read = Goal(min_sqnr, None, None), [request.data.tokenizer, *request.calibration]
     check_destination("--output", request.output, read)
-    check_destination("--report", request.page, [request.output, *read], PAGE_SUFFIXES)
+    page = request.page
+    if page and page.parent == request.output and names_a_folder(request.model) and not request.output.exists():
+        page = request.output.with_name(page.name)  # Its own folder is still to be made.
+    check_destination("--report", page, [request.output, *read], PAGE_SUFFIXES)
     with shown_progress() as progress:
         settings = Settings(bits, method, goal, Exclusions(exclude), resolve_threads(threads), progress)
         outcome = (_of_folder if names_a_folder(request.model) else _of_file)(request, settings)
@@ -97,15 +100,16 @@ def _of_folder(request: Request, settings: Settings) -> _Outcome:
         samples = _given_samples(request, export.model, export.companions)
         if samples is None:
             samples = default_samples(export, request.data.preparation(export.companions))
+            samples = samples and samples.at_most(request.limit)
         quantize = functools.partial(quantize_export, export, folder, settings=settings)
         result, notes, comparison = _of_onnx(request, settings, export.model, export.companions, quantize, samples)
     return _Outcome(result, notes, comparison and comparison.with_float_path(request.model))
 
 
 def _of_language_model(request: Request, settings: Settings, source: ModelFolder, folder: Path) -> _Outcome:
-    if request.page or request.data != DataOptions():
+    if request.page or request.data != DataOptions() or settings.method != "minmax":
         raise ValueError(
-            f"--report and the options that prepare samples do not apply to the language model {source.label}"
+            f"--report, --method and the options that prepare samples do not apply to the language model {source.label}"
         )
     paths = list(map(Path, request.calibration))
     if others := [path for path in paths if path.suffix.lower() not in TEXT_SUFFIXES]:

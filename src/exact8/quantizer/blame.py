@@ -54,7 +54,7 @@ class Blame:
             return []
         named = [f"{quoted(each.name)} ({sqnr:.1f} dB alone)" for each, sqnr in self._alone.items() if each in kept]
         return [
-            f"The result is poor: output {quoted(quality.output)} has {in_words(quality.sqnr)} on the calibration data."
+            f"The result is poor: {quoted(quality.output)} has {in_words(quality.sqnr)} on the calibration data."
             + (f" Most to blame: {', '.join(named[:_NAMED_LAYERS])}." if named else "")
             + " Exclude layers, or set a least SQNR."
         ]

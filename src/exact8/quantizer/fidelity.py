@@ -16,7 +16,7 @@ _MOST_CHANNELS, _LEAST_VALUES = 4096, 8
 
 
 class Noise:
-    """Where the float model gives NaN nothing counts, and equal infinities are no error. Masks give both."""
+    """Only where the float model's value is finite. Padding and masks give others."""
 
     def __init__(self) -> None:
         self._signal = self._noise = self.largest = 0.0
@@ -30,8 +30,7 @@ class Noise:
             signal = expected.astype(np.float64)
             error = signal - actual
             if not np.isfinite(error).all():
-                is_same = (signal == actual) | np.isnan(signal)
-                error = np.where(is_same, 0, np.where(np.isfinite(error), error, np.inf))
+                error = np.where(~np.isfinite(signal), 0, np.where(np.isfinite(error), error, np.inf))
                 signal = np.where(np.isfinite(signal), signal, 0)
             self._add(np.asarray(signal), np.asarray(error))
         self.largest = max(self.largest, float(error.max(initial=0)), -float(error.min(initial=0)))
@@ -46,16 +45,16 @@ class Noise:
 
 
 class GroupedNoise(Noise):
-    """Also follows the channels along the second axis and the last, so that loud ones cannot hide quiet ones."""
+    """Also follows the channels along the second axis, the last, and the third of five: loud ones hide quiet ones."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._axes = {1: _Channels(), -1: _Channels()}
+        self._axes = {1: _Channels(), 2: _Channels(), -1: _Channels()}
 
     def _add(self, signal: Array, error: Array) -> None:
         super()._add(signal, error)
         for axis, channels in list(self._axes.items()) if signal.size else ():
-            if signal.ndim < 2 or not channels.add(signal, error, axis % signal.ndim):
+            if signal.ndim < (5 if axis == 2 else 2) or not channels.add(signal, error, axis % signal.ndim):
                 del self._axes[axis]
 
     def least_sqnr(self) -> float:

@@ -120,6 +120,7 @@ class Network:
     """By node name, why a node that is none of `layers` stays in float."""
     unrounded: set[str] = field(default_factory=set)
     """Tensors that one range would serve badly, and that no convolution needs as codes."""
+    warnings: list[str] = field(default_factory=list)
 
     def with_scheme(self, *schemes: Scheme) -> list[FloatLayer]:
         """Without those that were returned to float. With no scheme, all the others."""

@@ -8,6 +8,8 @@ import numpy as np
 
 from exact8.numerics import Array
 
+_MASK_NAMES = ("attention_mask", "input_mask")
+"""In these, 1 marks a real token. In other masks it often marks padding."""
 _LEAST_LENGTH = 8
 """A shorter second axis of a matrix may as well hold classes."""
 
@@ -34,6 +36,6 @@ def without_padding(output: Array, feed: Mapping[str, Array]) -> Array:
 
 def _masks(feed: Mapping[str, Array]) -> Iterator[Array]:
     for name, mask in feed.items():
-        is_named = "mask" in name.lower() and "padding" not in name.lower()
+        is_named = name.lower().endswith(_MASK_NAMES)
         if is_named and mask.ndim == 2 and np.isin(mask, (0, 1)).all() and mask.any() and not mask.all():
             yield np.asarray(mask != 0)

@@ -18,10 +18,12 @@ from exact8.graph.passes.simplification import without_dead_nodes
 from .blame import Blame
 from .calibration import Calibration
 from .drift import input_drifts
+from .editing import nested_graphs
 from .equalising import equalise
 from .finding import CONVOLUTIONS, NEEDS_DATA, find_layers
 from .goals import Search
 from .hazards import avoid_known_hazards, avoid_unmeasured
+from .judging import before_decisions, with_earlier_layouts
 from .layers import FloatLayer, Network
 from .loading import engine_for, load
 from .opsets import PER_CHANNEL_OPSET, with_one_opset
@@ -37,11 +39,15 @@ from .trials import Trials
 from .writing import write_model
 
 _UNEVEN_RATIO = 16
+_LEAST_WEIGHT_BYTES = 1 << 12
+"""Under this, scales may outweigh the codes, and nobody minds."""
 
 
 def quantize_onnx(
     source: ModelLike, path: Path, calibration: Iterable[Mapping[str, Any]] | None, settings: Settings
 ) -> QuantizationResult:
+    if settings.goal.min_sqnr is not None and calibration is None:
+        raise ValueError("a least SQNR needs calibration data to be measured on")
     model = load(source, path)
     fault = engine_for(model.graph, settings.threads).certain_fault  # No node is trusted before this.
     if fault and not model.overridable:
@@ -65,20 +71,28 @@ def quantize_onnx(
         def graph_with(layers: Collection[FloatLayer]) -> Graph:
             return build(network, {layer: rounded[layer] for layer in layers}, grids)
 
-        layers, score, warnings = list(rounded), None, []
+        def trials_of(judged: list[str]) -> Trials:
+            return Trials(graph_with, judged, samples, settings.threads, settings.progress)
+
+        layers, score, outputs = list(rounded), None, [port.name for port in graph.outputs]
         kept: Collection[FloatLayer] = layers
         if layers and (len(samples) or settings.goal.is_set):
-            trials = Trials(graph_with, samples, settings.threads, settings.progress)
-            blame = Blame(trials, layers)
+            checked, aimed_at = (
+                with_earlier_layouts(network.graph, x) for x in (before_decisions(network) or outputs, outputs)
+            )
+            blame = Blame(trials := trials_of(checked), layers)
             kept = layers = blame.sound_layers()
             if settings.goal.is_set:
-                kept, score = Search(settings.goal, trials).run(layers)
-            warnings = blame.complaints(kept)
+                kept, score = Search(settings.goal, trials if aimed_at == checked else trials_of(aimed_at)).run(layers)
+            network.warnings += blame.complaints(kept)
+    result, warnings = graph_with(kept), network.warnings
     if not kept:
         warnings.append("No layer is in int8: each has a reason to stay in float.")
     elif (waiting := list(network.reasons.values()).count(NEEDS_DATA)) > len(kept):
         warnings.append(f"Most layers are still in float: {waiting} convolutions need calibration data.")
-    write_model(graph_with(kept), path, model.metadata)
+    elif _weight_bytes(result) > _weight_bytes(model.graph):
+        warnings.append("The result is larger than its source: weights that layers shared are stored for each.")
+    write_model(result, path, model.metadata)
     described = tuple(_describe(graph, network, set(kept)))
     is_met, sqnr, drop = score or (None, None, None)
     return QuantizationResult(path, described, len(samples), is_met, sqnr, drop, warnings=tuple(warnings))
@@ -121,6 +135,12 @@ def _choose_grids(network: Network, calibration: Calibration, method: Method) ->
             uneven.add(name)
     network.unrounded |= too_coarse(network, {name: grid.scale for name, grid in grids.items()}, uneven, scalings)
     return grids
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return max(
+        _LEAST_WEIGHT_BYTES, sum(value.nbytes for each in nested_graphs(graph) for value in each.constants.values())
+    )
 
 
 def _describe(source: Graph, network: Network, kept: Collection[FloatLayer]) -> Iterator[LayerResult]:

@@ -69,8 +69,6 @@ def quantize_model(
     """
     goal = Goal(min_sqnr, metric, max_drop)
     settings = Settings(bits, method, goal, Exclusions(exclude), resolve_threads(threads), progress or ignore_progress)
-    if min_sqnr is not None and calibration is None:
-        raise ValueError("min_sqnr needs calibration data to be measured on")
     if is_module(source) != (example_inputs is not None):
         raise ValueError("example_inputs are needed for a torch.nn.Module, and for no other source")
     if hub.names_a_folder(source):

@@ -54,7 +54,12 @@ class _Rewriter:
             self._store(name)
         for node in self._graph.nodes:
             layer, inputs = self._layers.get(node), [self._dequantized.get(name, name) for name in node.inputs]
-            if layer is None:
+            if node.op == "AveragePool" and set(node.attributes.get("dilations", ())) == {1}:
+                # ONNX Runtime would pass it on to its quantized operator, which refuses it.
+                self._builder.nodes.append(
+                    node.reading(inputs, {k: v for k, v in node.attributes.items() if k != "dilations"})
+                )
+            elif layer is None:
                 self._builder.nodes.append(replace(node, inputs=inputs))
             elif layer not in self._rounded:
                 self._float(layer, inputs)
@@ -114,8 +119,10 @@ class _Rewriter:
             self._row_codes[x, scheme] = self._quantize_rows(x, scheme)
         codes, row_scales = self._row_codes[x, scheme]
         zero_point = self._builder.constant("row_zero_point", np.array(scheme.zero_point, np.uint8))
-        if layer.is_tied and len(layer.shape) == 2:
+        if layer.is_tied:
             weights = add("Transpose", name, self._constant(layer, "codes", rounded.codes[0].T), perm=(1, 0))
+            if len(layer.shape) > 2:
+                weights = add("Reshape", name, weights, self._constant(layer, "shape", np.array(layer.shape, np.int64)))
         else:
             weights = self._constant(layer, "weights", layer.as_stored(rounded.codes))
         sums = add(

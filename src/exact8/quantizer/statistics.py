@@ -22,6 +22,7 @@ class ChannelSizes:
         self._channels: set[tuple[int, ...]] = set()
         self._nonzeros, self._samples = np.zeros(1), 0
         self._peaks: Reservoir | None = None
+        self._energies: set[bytes] = set()
         self.is_finite = True
 
     def add(self, values: Array) -> None:
@@ -41,7 +42,9 @@ class ChannelSizes:
             least, greatest = np.where(finite, lines, np.inf).min(2), np.where(finite, lines, -np.inf).max(2)
             lines = np.where(finite, lines, 0)
         self._least, self._greatest = np.minimum(self._least, least.min(0)), np.maximum(self._greatest, greatest.max(0))
-        self._squares = self._squares + np.einsum("bcp,bcp->c", lines, lines)
+        squares = np.einsum("bcp,bcp->bc", lines, lines)
+        self._squares = self._squares + squares.sum(0)
+        self._energies.update(each.tobytes() for each in squares[:_KEPT_SAMPLES] if len(self._energies) < 2)
         self._nonzeros = self._nonzeros + np.count_nonzero(lines, (0, 2))
         self._count, self._samples = self._count + lines.shape[0] * lines.shape[2], self._samples + len(lines)
         self._peaks = self._peaks or Reservoir(lines.shape[1], _KEPT_SAMPLES)
@@ -54,6 +57,10 @@ class ChannelSizes:
     @property
     def varies(self) -> bool:
         return bool((self._least < self._greatest).any())
+
+    @property
+    def differs_between_samples(self) -> bool:
+        return len(self._energies) > 1
 
     @property
     def low(self) -> Array:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
-from exact8.graph.model import Graph, ModelError
+from exact8.graph.model import Graph, ModelError, Port
+from exact8.graph.running.engine import Engine
 from exact8.numerics import Array, is_float
 from exact8.progress import Progress
 
@@ -36,18 +38,19 @@ class Quality(NamedTuple):
 
 
 class Trials:
-    """`graph_with` makes the graph that has the given layers in int8."""
+    """`graph_with` makes the graph that has the given layers in int8. `judged` are the tensors to compare."""
 
     def __init__(
-        self,
-        graph_with: Callable[[Collection[FloatLayer]], Graph],
-        samples: Recording,
-        threads: int,
-        progress: Progress,
-    ) -> None:
+        self, graph_with: Callable[[Collection[FloatLayer]], Graph], judged: list[str], samples: Recording,
+        threads: int, progress: Progress,
+    ) -> None:  # fmt: skip
         self.graph_with, self.threads, self.progress, self._samples = graph_with, threads, progress, samples
-        self._reference = engine_for(graph_with(()), threads)
+        self._ports = [Port(name, None, None) for name in judged]
+        self._reference = self._engine(())
         self._qualities: dict[frozenset[FloatLayer], Quality] = {}
+
+    def _engine(self, layers: Collection[FloatLayer]) -> Engine:
+        return engine_for(replace(self.graph_with(layers), outputs=self._ports), self.threads)
 
     def quality(self, layers: Collection[FloatLayer], stage: str | None = None) -> Quality:
         """On all samples."""
@@ -77,14 +80,13 @@ class Trials:
         return Case(feed, run_with_fixed_noise(self._reference, feed))
 
     def _measure(self, layers: Collection[FloatLayer], cases: Iterable[Case]) -> Quality:
-        graph = self.graph_with(layers)
-        engine, noises = engine_for(graph, self.threads), [GroupedNoise() for _ in graph.outputs]
-        errors = [list[float]() for _ in graph.outputs]
+        engine, noises = self._engine(layers), [GroupedNoise() for _ in self._ports]
+        errors = [list[float]() for _ in self._ports]
         for feed, expected in cases:
             try:
                 results = run_with_fixed_noise(engine, feed)
             except ModelError:  # An index or a size that it computes has gone wrong.
-                return Quality(-math.inf, graph.outputs[0].name, [0.0] * len(errors[0]) + [math.inf])
+                return Quality(-math.inf, self._ports[0].name, [0.0] * len(errors[0]) + [math.inf])
             has_floats = any(is_float(each.dtype) for each in expected)
             for noise, largest, reference, result in zip(noises, errors, expected, results, strict=True):
                 noise.largest = 0.0 if reference.shape == result.shape else math.inf
@@ -93,5 +95,5 @@ class Trials:
                 largest.append(noise.largest)
         return min(
             Quality(noise.least_sqnr(), port.name, largest)
-            for noise, port, largest in zip(noises, graph.outputs, errors, strict=True)
+            for noise, port, largest in zip(noises, self._ports, errors, strict=True)
         )

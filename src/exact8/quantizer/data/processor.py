@@ -56,6 +56,7 @@ class ImageProcessor:
 
     def __init__(self, settings: ProcessorSettings, usual: Mapping[str, list[float]]) -> None:
         """`usual` has the mean and std for a file that names no processor and leaves them out."""
+        optional_module("PIL.Image", "pillow", "images", "reading images")
         with _quiet():
             transformers = optional_module("transformers", "transformers", "images", f"following {settings.file}")
             named = _class_name(settings)

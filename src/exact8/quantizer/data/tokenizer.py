@@ -17,6 +17,7 @@ _SENTENCE_CONFIG = "sentence_bert_config.json"
 _USUAL_MAX_TOKENS = 512
 _NO_LIMIT = 2**31 - 1
 """Or more. transformers writes 10**30 for a model that states none."""
+_MODEL_CONFIG, _COUNTING_FROM_TWO = "config.json", ("camembert", "longformer", "mpnet", "roberta")
 
 
 class TextEncoder(NamedTuple):
@@ -61,6 +62,12 @@ def text_encoder(preparation: Preparation, length: int | None, batch: int) -> Te
     folders = [ModelFolder(each) for each in (preparation.tokenizer, preparation.model) if each]
     config, sentences = _Settings(folders, _CONFIG), _Settings(folders, _SENTENCE_CONFIG)
     limit, source = _limit(tokenizer, config, sentences, length, preparation.max_tokens)
+    if (
+        not preparation.max_tokens
+        and (positions := _positions(_Settings(folders, _MODEL_CONFIG)))
+        and positions < limit
+    ):
+        limit, source = positions, _MODEL_CONFIG
     side = config.side("truncation_side") or (tokenizer.truncation or {}).get("direction", "right")
     tokenizer.enable_truncation(limit, direction=side)
     note = f"Each line is one text, cut {'from the left ' * (side == 'left')}to at most {limit} tokens"
@@ -110,6 +117,15 @@ def _limit(
     if limit <= (special := tokenizer.num_special_tokens_to_add(False)):
         raise ValueError(f"{limit} token(s) leave no room for text beside the tokenizer's own {special}")
     return limit, source
+
+
+def _positions(model: _Settings) -> int | None:
+    """How many tokens its table of positions has room for."""
+    stated, kind = (
+        model.limit("max_position_embeddings") or model.limit("n_positions"),
+        str(model.entries.get("model_type")),
+    )
+    return stated and max(stated - 2 * any(family in kind for family in _COUNTING_FROM_TWO), 1)
 
 
 def _padding(tokenizer: Any, config: _Settings, token_map: _Settings) -> dict[str, Any]:

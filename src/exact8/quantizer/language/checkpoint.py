@@ -53,7 +53,7 @@ class Checkpoint:
 
     def __init__(self, folder: ModelFolder) -> None:
         self.architecture, self._folder = read_architecture(folder), folder
-        self._library = optional_module("safetensors", "safetensors", "chat", "a language model's weights")
+        self._library = optional_module("safetensors", "safetensors", "chat", "reading a language model's weights")
         bfloat16()  # It registers the type with NumPy, where safetensors looks it up by name.
         self._files = weight_files(folder)
         self._file_of: dict[str, str] = {}
