@@ -162,11 +162,14 @@ def test_a_size_cast_to_a_half_rounds_for_each_shape(half):
 
 
 @each_half
-def test_the_quantizer_refuses_half_weights_and_compares_them(half, tmp_path):
+def test_the_quantizer_takes_half_weights_and_compares_them(half, tmp_path):
     onnx.save(product_model(half), path := tmp_path / "model.onnx")
-    with pytest.raises(ModelError, match=f"its weights are {half}, not float32"):
-        quantize_model(path, tmp_path / "int8.onnx")
-    (layer,) = compare_models(path, path, [{"x": np.array([[2, 4]], half)}], threads=1).layers
+    result, x = quantize_model(path, tmp_path / "int8.onnx"), np.array([[2, 4]], half)
+    assert [layer.scheme for layer in result.layers] == ["per-row"]
+    (y,) = InferenceSession(result.path).run(None, {"x": x})
+    assert y.dtype == half
+    np.testing.assert_allclose(y.astype(np.float32), [[0, 5]], atol=0.11)  # Half a step of each factor, and of y.
+    (layer,) = compare_models(path, path, [{"x": x}], threads=1).layers
     assert layer.reason == "the file keeps its weights in float"
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from text_models import Model, floats
 
-from exact8 import ModelError, quantize_model
+from exact8 import ModelError
 
 X = floats(np.random.default_rng(0), 2, 7, 3)
 PARTS = "s = SplitToSequence<axis = 1>(x, k)  y = SequenceAt(s, i)  n = SequenceLength(s)"
@@ -72,8 +72,3 @@ def test_optional_that_holds_a_tensor():
 def test_refused_at_load(nodes, message):
     with pytest.raises(ModelError, match=message):
         Model(nodes, x=X, i=2)
-
-
-def test_quantizer_refuses_parts_that_it_cannot_write(tmp_path):
-    with pytest.raises(ModelError, match="sequence whose length depends on a run, at node 'y'"):
-        quantize_model(Model(PARTS, x=X, k=3, i=1).data, tmp_path / "int8.onnx", [{"x": X}])
