@@ -140,6 +140,8 @@ sys.meta_path.append(moved.Redirect())
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
 
     def __getattr__(name):
+        if name == "tflite":
+            return importlib.import_module(".tflite", __name__)
         if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_IMPORTED_ON_USE[name], __name__), name)

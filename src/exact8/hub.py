@@ -66,7 +66,7 @@ def model_path(model: str) -> Path:
     path, file = _download(address), PurePosixPath(address.file)
     commit = path.parents[len(file.parts) - 1].name  # The cache names a snapshot's folder for it.
     source = open_source(path)
-    if source.is_graphdef:
+    if not source.is_onnx:
         return path
     try:
         locations = set(_external_files(wire.parse(source.data)[0]))

@@ -37,7 +37,7 @@ _OWN_ATTRIBUTES = ("_options", "_threads", "_source", "_ends", "_loaded")
 
 @public
 class InferenceSession(OnnxRuntimeMethods):
-    """Runs an ONNX model or a frozen TensorFlow GraphDef, given as a path, bytes or an ONNX ModelProto.
+    """Runs an ONNX model, a TFLite model or a frozen TensorFlow GraphDef, given as a path, bytes or an ONNX ModelProto.
 
     In a GraphDef, `inputs` names tensors to feed besides the placeholders, and `outputs` those to compute, by
     default the ones that no node reads.
@@ -182,7 +182,7 @@ def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...]:
 def read_source(source: Source, inputs: Sequence[str], outputs: Sequence[str]) -> ParsedModel:
     """With the reader for its format."""
     if not source.is_graphdef:
-        model = read_model(source)
+        model = _read_tflite(source) if source.is_tflite else read_model(source)
         if inputs or outputs:
             raise ModelError(f"{source.label}: inputs and outputs can be named only for a TensorFlow GraphDef")
         return model
@@ -194,3 +194,9 @@ def read_source(source: Source, inputs: Sequence[str], outputs: Sequence[str]) -
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from None
     return ParsedModel(graph, overridable, ModelMetadata(producer_name="tensorflow"))
+
+
+def _read_tflite(source: Source) -> ParsedModel:
+    from exact8.tflite.reader import read_tflite  # An ONNX model need not wait for this.
+
+    return read_tflite(source)

@@ -4,10 +4,13 @@ A change to the arithmetic changes these hashes, and users' too.
 """
 
 import hashlib
+import itertools
+import math
 
 import numpy as np
 import pytest
 import small_decoders
+import small_tflite
 from small_models import build
 
 import exact8
@@ -29,6 +32,7 @@ DECODER_HASHES = {
     "genai-int8": "7d63b309d1fd6093c25f4c24eda951b3",
     "optimum-float": "e37334703b2dfa5cfe286a343291f3de",
 }
+TFLITE_HASH = "?"
 
 
 def digest(arrays):
@@ -41,6 +45,34 @@ def test_the_hash(isa, name, monkeypatch):
     model, feeds = build(name)
     for threads in (1, 2, 3):
         assert digest(exact8.InferenceSession(model, threads=threads).run(None, feeds)) == HASHES[name]
+
+
+def tflite_case():
+    counter = itertools.count()
+
+    def numbers(shape):
+        return np.frombuffer(hashlib.shake_128(b"%d" % next(counter)).digest(math.prod(shape)), np.uint8).reshape(shape)
+
+    file, outputs = small_tflite.classifier(numbers, batch=5)
+    return file.content(outputs), numbers((5, 12, 12, 3))
+
+
+@pytest.mark.parametrize("name", ["tflite-int8"])
+def test_a_tflite_model_has_the_hash(isa, name, monkeypatch):
+    monkeypatch.setattr(base, "_MIN_TASK_CYCLES", 1)
+    content, images = tflite_case()
+    for threads in (1, 3):
+        assert digest(exact8.InferenceSession(content, threads=threads).run(None, {"image": images})) == TFLITE_HASH
+
+
+def test_that_hash_is_the_reference_kernels():
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType  # The emulated runs leave this test out.
+
+    content, images = tflite_case()
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    results = interpreter.get_signature_runner()(pixels=images)
+    assert len(np.unique(results["logits"])) > 15
+    assert digest([results["scores"], results["logits"]]) == TFLITE_HASH
 
 
 @pytest.mark.parametrize("name", DECODER_HASHES)

@@ -24,12 +24,13 @@ from .folders import Workload, language_folder, workload
 from .info import cpu_name
 from .options import DataOptions, Inputs, Json, LoadOptions, ModelOrFolder, Seed, SizeOptions
 from .output import print_fields, print_json, print_table, shapes_line, shapes_of
-from .peer import PeerError, differences, onnxruntime_call, onnxruntime_contexts
+from .peer import PeerError, differences, litert_call, onnxruntime_call, onnxruntime_contexts
 from .samples import batch_size, given_or_generated
 from .timing import SPIN_DOWN_SECONDS, Turns, speedup, take_turns
 
 _OURS = "exact8"
-_PEER_IS_EXACT = {"ONNX Runtime, default": False, "ONNX Runtime, exact": True}
+_ONNX_RUNTIME = "ONNX Runtime, default", "ONNX Runtime, exact"
+_LITERT = "LiteRT, default", "LiteRT, reference"
 _MAX_SECONDS = 600
 
 _Engines: TypeAlias = dict[str, dict[str, Any]]
@@ -42,13 +43,13 @@ def bench(
     sizes: SizeOptions = None,
     seed: Seed = 0,
     seconds: Annotated[float, typer.Option("--seconds", help="How long to measure.")] = 5,
-    alone: Annotated[bool, typer.Option("--alone", help="Leave ONNX Runtime out.")] = False,
+    alone: Annotated[bool, typer.Option("--alone", help="Leave the other engine out.")] = False,
     *,
     data: DataOptions,
     load: LoadOptions,
     as_json: Json = False,
 ) -> None:
-    """Measure latency and throughput, beside ONNX Runtime if it is installed. Missing inputs are generated."""
+    """Measure latency and throughput, beside ONNX Runtime or LiteRT if installed. Missing inputs are generated."""
     if not 0 <= seconds <= _MAX_SECONDS:
         raise ValueError(f"--seconds must be from 0 to {_MAX_SECONDS}, not {seconds}")
     threads = resolve_threads(load.threads)
@@ -85,10 +86,10 @@ class _Rivals:
     has_peers: bool
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def peers(self, make: Callable[..., _Peer]) -> dict[str, _Peer]:
-        """Notes why any is left out."""
+    def peers(self, make: Callable[..., _Peer], modes: tuple[str, str] = _ONNX_RUNTIME) -> dict[str, _Peer]:
+        """In its usual mode and its exact one. Notes why any is left out."""
         made = {}
-        for name, is_exact in _PEER_IS_EXACT.items() if self.has_peers else ():
+        for name, is_exact in zip(modes, (False, True), strict=True) if self.has_peers else ():
             try:
                 made[name] = make(self.threads, exact=is_exact)
             except PeerError as error:
@@ -101,7 +102,11 @@ class _Rivals:
 
 def _latencies(session: InferenceSession, path: Path, feeds: Mapping[str, Array], rivals: _Rivals) -> _Engines:
     outputs, names = session.run(None, feeds), [port.name for port in session.get_outputs()]
-    peers = {} if open_source(path).is_graphdef else rivals.peers(functools.partial(onnxruntime_call, path, feeds))
+    source = open_source(path, memory_map=True)
+    peers = rivals.peers(functools.partial(onnxruntime_call, path, feeds)) if source.is_onnx else {}
+    if source.is_tflite:
+        in_order = [feeds[port.name] for port in session.get_inputs()]
+        peers = rivals.peers(functools.partial(litert_call, path, in_order), _LITERT)
     turns = rivals.turns({_OURS: functools.partial(session.run, None, feeds), **peers})
     engines = {name: _speed(each, batch_size(session, feeds)) for name, each in turns.items()}
     for name, call in peers.items():

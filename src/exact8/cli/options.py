@@ -13,7 +13,7 @@ from exact8.graph.model import quoted
 from exact8.quantizer.data import Preparation
 from exact8.session import InferenceSession
 
-MODEL_HELP = "An .onnx file, a frozen TensorFlow graph (.pb or .pbtxt), or hf://OWNER/REPO/FILE."
+MODEL_HELP = "An .onnx or .tflite file, a frozen TensorFlow graph (.pb or .pbtxt), or hf://OWNER/REPO/FILE."
 FLOAT_MODEL_HELP = "hf://OWNER/REPO or a folder of that kind; or a float .onnx file, or hf://OWNER/REPO/FILE."
 
 _SIDES = re.compile(r"(\d{1,9})(?:[x,](\d{1,9}))?")

@@ -1,4 +1,4 @@
-"""ONNX Runtime, for the commands that compare with it. It is optional, and never computes exact8's results."""
+"""ONNX Runtime and LiteRT, for the commands that compare with them. They are optional, and never compute exact8's results."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ _ONLY_FATAL = 4
 
 
 class PeerError(ValueError):
-    """ONNX Runtime is not installed, or cannot run the model."""
+    """A peer is not installed, or cannot run the model."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,34 @@ def onnxruntime_call(path: Path, feeds: Mapping[str, Array], threads: int, *, ex
     """A call that has worked once. `exact` selects the mode that does not saturate on x86 without VNNI."""
     call = functools.partial(_session(path, threads, exact).run, None, feeds)
     with _as_peer_errors():
+        call()
+    return call
+
+
+def litert_call(path: Path, feeds: Sequence[Array], threads: int, *, exact: bool) -> Callable[[], list[Array]]:
+    """A call that has worked once, for feeds in the model's order. `exact` selects the reference kernels."""
+    try:
+        litert = importlib.import_module("ai_edge_litert.interpreter")
+    except ImportError:
+        raise PeerError("it is not installed") from None
+    with _as_peer_errors(), warnings.catch_warnings(action="ignore"):
+        kernels = litert.OpResolverType.BUILTIN_REF if exact else litert.OpResolverType.AUTO
+        interpreter = litert.Interpreter(str(path), num_threads=threads, experimental_op_resolver_type=kernels)
+        inputs, outputs = (
+            list(dict.fromkeys(each["index"] for each in details))
+            for details in (interpreter.get_input_details(), interpreter.get_output_details())
+        )
+        for index, feed in zip(inputs, feeds, strict=True):
+            interpreter.resize_tensor_input(index, feed.shape)
+        interpreter.allocate_tensors()
+
+        def call() -> list[Array]:
+            interpreter.reset_all_variables()  # As a session does.
+            for index, feed in zip(inputs, feeds, strict=True):
+                interpreter.set_tensor(index, feed)
+            interpreter.invoke()
+            return [interpreter.get_tensor(index) for index in outputs]
+
         call()
     return call
 

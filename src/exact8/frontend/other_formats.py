@@ -12,7 +12,6 @@ HEAD_BYTES = 256
 _EXPORT = "export the model to ONNX with torch.onnx.export, or with `optimum-cli export onnx --model NAME FOLDER`"
 _FORMATS = {
     re.escape(LFS_SIGNATURE): f"this {LFS_ADVICE}",
-    rb".{4}TFL3": "this is a .tflite model: convert it with `python -m tf2onnx.convert --tflite FILE --output OUT`",
     rb".{4}ORTM": "this is in ONNX Runtime's own .ort format: use the .onnx file that it was made from",
     rb'.{4}\0{4}\{\s*["}]': f"this is a .safetensors file, which holds weights and no graph: {_EXPORT}",
     rb"PK\x03\x04.*/data\.pkl": f"this is a PyTorch checkpoint, a zip archive: {_EXPORT}",
@@ -25,5 +24,5 @@ _FORMATS = {
 
 
 def advice_for(head: bytes) -> str | None:
-    """What a file that starts with these bytes is, and what to do. None if it may be ONNX or a GraphDef."""
+    """What a file that starts with these bytes is, and what to do. None if it may be ONNX, TFLite or a GraphDef."""
     return next((advice for start, advice in _FORMATS.items() if re.match(start, head, re.DOTALL)), None)

@@ -90,7 +90,16 @@ class Source:
     @property
     def is_graphdef(self) -> bool:
         """Whether it is TensorFlow's format, not ONNX."""
-        return self.is_text_graphdef or bool(_BINARY_GRAPHDEF.match(self.data))
+        return not self.is_tflite and (self.is_text_graphdef or bool(_BINARY_GRAPHDEF.match(self.data)))
+
+    @property
+    def is_tflite(self) -> bool:
+        return _is_tflite(self.data)
+
+    @property
+    def is_onnx(self) -> bool:
+        """As far as its first bytes tell."""
+        return not self.is_graphdef and not self.is_tflite
 
     @reports_failed_allocations
     def external(self, location: str) -> Contents:
@@ -164,11 +173,15 @@ def _open_file(path: Path, memory_map: bool) -> Source:
     if not path.is_file():
         raise ModelError(f"{label} is not a regular file")
     with path.open("rb") as file:  # First, as checkpoints are often too large to read.
-        _refuse_other_formats(label, file.read(HEAD_BYTES))
-    if size > MAX_MODEL_BYTES:
+        _refuse_other_formats(label, head := file.read(HEAD_BYTES))
+    if size > MAX_MODEL_BYTES and not _is_tflite(head):  # Its buffers may follow the flatbuffer.
         raise ModelError(f"{label}: {_TOO_LARGE}")
     # A model and its data may both be links into one other folder.
     return Source(label, _contents(path, memory_map), (path.parent.resolve(), path.resolve().parent), memory_map)
+
+
+def _is_tflite(data: Contents) -> bool:
+    return data[4:8] == b"TFL3"
 
 
 def _contents(path: Path, memory_map: bool) -> Contents:

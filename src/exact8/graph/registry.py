@@ -38,6 +38,7 @@ Check: TypeAlias = Callable[[Mapping[str, Any]], str | None]
 _NOT_ATTRIBUTES = ("opset", "outputs")
 _ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,), "float": (float, int), "str": (str,), "Array": (np.ndarray,), "Subgraph": (Graph,),
+    "Operation": (object,),
 }  # fmt: skip
 
 

@@ -46,7 +46,7 @@ _WITHOUT_ZERO_POINT = {
 
 def result_type(node: Node, position: int, type_of: Callable[[str], DType | None]) -> DType | None:
     """None if it is not known. `type_of` also answers for the outputs of the node's subgraphs."""
-    if node.op.startswith("tf."):
+    if node.op.startswith(("tf.", "tflite.")):
         return None
     if body := next((value for value in node.attributes.values() if isinstance(value, Graph)), None):
         ports = body.outputs[position + (node.op == "Loop") :]  # A Loop's body returns its condition first.

@@ -13,7 +13,7 @@ from .model import Graph, Node, all_nodes
 from .operators.control import CONTROL_FLOW
 from .registry import operator_of
 
-_ONLY_SELECT = frozenset({"Compress", "NonZero", "TopK", "Unique"})
+_ONLY_SELECT = frozenset({"Compress", "NonZero", "TopK", "Unique", "tflite.TOPK_V2"})
 _ONLY_COPY = frozenset({*CONTROL_FLOW, "TensorScatter"})
 _IN_FIXED_ORDER = frozenset({"Col2Im", "Det", "TfIdfVectorizer"})
 """These round each operation as IEEE 754 does, in one order, and return `with_plain_nans`."""

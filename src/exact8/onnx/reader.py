@@ -50,6 +50,8 @@ def read_model(source: Source) -> ParsedModel:
     """Large constants are views of the source's bytes. None refers to protobuf's memory."""
     if source.is_graphdef:
         raise ModelError(f"{source.label} is a TensorFlow GraphDef, not an ONNX model")
+    if source.is_tflite:
+        raise ModelError(f"{source.label} is a TFLite model, not an ONNX model")
     try:
         proto, cuts = wire.parse(source.data)
         if not proto.HasField("graph") or not proto.opset_import:
@@ -204,7 +206,7 @@ class _Reader:
 
         if node.op.startswith("tf."):
             raise ModelError(f"{node} is not supported: TensorFlow's operators are read only from a GraphDef")
-        if node.op.startswith("exact8."):
+        if node.op.startswith(("exact8.", "tflite.")):
             raise ModelError(f"{node} is not supported: the operators of that domain are the engine's own")
         if node.op in _FOUR_BIT_FLOAT_OPS:
             raise ModelError(f"{node} is for 4-bit floats, which are not supported: {USE_8_BITS}")

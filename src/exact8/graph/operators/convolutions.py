@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from exact8.kernels.conv.window import Slide, Window
 from exact8.kernels.view import picked
-from exact8.numerics import Shape
+from exact8.numerics import DType, Shape
 from exact8.plan.memory import check_shape
 
 from ..registry import Quantizations, operator, positive
@@ -114,7 +114,7 @@ def conv_transpose(
     if len(extras) != len(sizes) or min(extras) < 0 or len(output_shape) not in (0, len(sizes), x.rank):
         raise ValueError(f"its output_padding or output_shape does not fit an input of shape {x.shape}")
 
-    out_sizes, phases = [], []
+    out_sizes, padded = [], []
     for axis, (slide, size, extra) in enumerate(zip(slides, sizes, extras, strict=True)):
         full = (size - 1) * slide.stride + slide.span + extra
         out_size = full - sum(slide.padding)
@@ -124,7 +124,17 @@ def conv_transpose(
             excess = full - out_size if auto_pad.startswith("SAME") else max(full - out_size, 0)
             slide = slide._replace(padding=(excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2, 0))
         out_sizes.append(out_size)
-        phases.append(list(_phases(slide, size, out_size)))
+        padded.append(slide)
+    return convolve_transposed(x, w, b, padded, out_sizes, group)
+
+
+def convolve_transposed(
+    x: Tensor, w: Tensor, b: Tensor | None, slides: Sequence[Slide], out_sizes: Sequence[int], group: int = 1,
+    in_planes: Callable[[Tensor, Tensor, Tensor | None, Window, int], Tensor] = convolution, dtype: DType = FLOAT32,
+) -> Tensor:  # fmt: skip
+    """Only the padding before each axis counts. `dtype` is that of what `in_planes` gives."""
+    channels, sizes = w.shape[1] * group, x.shape[2:]
+    phases = [list(_phases(*each)) for each in zip(slides, sizes, out_sizes, strict=True)]
     shape = (x.shape[0], channels, *out_sizes)
     check_shape(shape)
 
@@ -143,11 +153,11 @@ def conv_transpose(
     if any(
         len(along) < min(slide.stride, n) or not n for along, slide, n in zip(phases, slides, out_sizes, strict=True)
     ):
-        background = Tensor.constant(0, FLOAT32) if b is None else b.plain().reshape((channels, *(1,) * len(sizes)))
+        background = Tensor.constant(0, dtype) if b is None else b.plain().reshape((channels, *(1,) * len(sizes)))
         pieces.append(([slice(None)] * x.rank, background))
     for phase in itertools.product(*phases):
         outputs, inputs, taps, ordinary = zip(*phase, strict=True)
         pieces.append(
-            ([*whole, *outputs], convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group))
+            ([*whole, *outputs], convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group, in_planes))
         )
     return movement.assemble(shape, pieces, (0, *range(2, x.rank), 1))

@@ -173,10 +173,10 @@ def conv_integer(
         raise ValueError(f"x_zero_point has shape {x_zero_point.shape}, but must be one number")
     one = Tensor.constant(1, FLOAT32)
     inputs, weights = dequantize(x, one, x_zero_point), dequantize(w, one, w_zero_point, axis=0)
-    return convolve(inputs, weights, None, slides, group, _sums_of_codes)
+    return convolve(inputs, weights, None, slides, group, sums_of_codes)
 
 
-def _sums_of_codes(x: Tensor, w: Tensor, _bias: Tensor | None, window: Window, groups: int) -> Tensor:
+def sums_of_codes(x: Tensor, w: Tensor, _bias: Tensor | None, window: Window, groups: int) -> Tensor:
     assert isinstance(x, Dequantized)
     assert isinstance(w, Dequantized)
     operands = IntegerOperand(x.codes, x.zero_point), IntegerOperand(w.codes, w.zero_point)

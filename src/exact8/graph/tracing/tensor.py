@@ -328,6 +328,17 @@ class Tensor:
             x = Tensor.of(replace(x.stored(), dtype=np.dtype(f"u{dtype.itemsize}")))
         return x if x.dtype == dtype else _Reinterpreted(x, dtype)
 
+    def looked_up(self, table: Array) -> Tensor:
+        """For 8 or 16 bits, which count as unsigned. The table has an entry for each of their values."""
+        assert table.shape == (1 << 8 * self.dtype.itemsize,)
+        index, result = self.plain().to(f"u{self.dtype.itemsize}"), Tensor(table.dtype, self.shape)
+        entries, kind = Term.table(np.ascontiguousarray(table)), Type.of(table.dtype)
+        if self.dtype.itemsize == table.dtype.itemsize == 1:
+            result._extend(index, index.term().apply("look_up", entries).to(kind))
+        else:
+            result._extend(index, index.term().apply("look_up_wide", entries, type=kind))
+        return result
+
     def apply(self, operation: str, *others: TensorOrValue) -> Tensor:
         return apply(operation, self, *others)
 

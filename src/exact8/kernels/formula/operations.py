@@ -1,4 +1,4 @@
-"""The general elementwise operations. Importing this module registers them, and the transcendental ones.
+"""The general elementwise operations. Importing this module registers them, with the fixed-point and transcendental ones.
 
 Each is defined for every input. Booleans are bytes: results are 0 or 1, and any input but 0 is true.
 """
@@ -13,7 +13,7 @@ from exact8 import jit
 from exact8.isa import Isa
 from exact8.jit import F16, F32, F64, I32, U8, U16, U32, Type, Value, Var, select, while_
 
-from . import transcendental  # noqa: F401
+from . import fixed_point, transcendental  # noqa: F401
 from .float_parts import any_lane, copy_sign
 from .terms import OPERATIONS, Emitter, convert, operation, typeless
 

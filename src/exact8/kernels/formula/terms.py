@@ -30,9 +30,9 @@ Emitter: TypeAlias = Callable[..., Value]
 OPERATIONS: dict[str, Emitter] = {}
 PLAIN_OPERATIONS = frozenset((
     "add", "subtract", "multiply", "fma", "cast", "convert", "clamp", "at_least", "at_most", "round_half_even",
-    "nearest_int32",
+    "nearest_int32", "high_product", "rescale_half_up", "rescale_half_away",
 ))  # fmt: skip
-"""Those that take an instruction or two."""
+"""Those that take a few instructions, and no branch or memory."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,8 +57,8 @@ class Term:
 
     @staticmethod
     def table(values: Array) -> Term:
-        """The 256 bytes for `look_up`. Its view is of the first, so that it is the same for every element."""
-        return Term("table", U8, (), View.of(values[0, ...]))
+        """The entries for a look-up. Its view is of the first byte, so that it is the same for every element."""
+        return Term("table", U8, (), View.of(values.view(np.uint8)[0, ...]))
 
     @staticmethod
     def index(start: int, step: int, count: int) -> Term:
@@ -248,3 +248,9 @@ def nearest_int32(isa: Isa, _: Type, x: Value) -> Value:
 @operation
 def saturate(isa: Isa, type: Type, x: Value) -> Value:
     return isa.saturate(x, type)
+
+
+@operation
+def nearest_away(_isa: Isa, _: Type, x: Value) -> Value:
+    """To int32, for values in its range."""
+    return nearest_half_away(x)

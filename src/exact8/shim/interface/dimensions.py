@@ -38,7 +38,7 @@ def with_fixed_dimensions(model: ParsedModel, source: Source, options: SessionOp
 
 def _denoted_sizes(source: Source, by_denotation: Mapping[str, int]) -> dict[str, dict[int, int]]:
     """By input and axis. A port keeps no denotations, since nothing else reads them."""
-    if not by_denotation or source.is_graphdef:
+    if not by_denotation or not source.is_onnx:
         return {}
     proto, _ = wire.parse(source.data)
     return {

@@ -1,0 +1,94 @@
+"""Convolutions of images whose channels come last."""
+
+from __future__ import annotations
+
+import math
+
+from exact8.graph.operators.convolutions import convolve_transposed
+from exact8.graph.operators.quantization import sums_of_codes
+from exact8.graph.tracing import movement
+from exact8.graph.tracing.convolution import convolution, integer_convolution
+from exact8.graph.tracing.products import IntegerOperand
+from exact8.graph.tracing.quantized import Dequantized
+from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, require
+from exact8.graph.tracing.windows import channels_first, slides_of, window_of, with_channels_last
+from exact8.kernels.conv.window import Slide, Window
+from exact8.numerics import Array, Shape
+
+from ..model import Operation
+from .dense import bias_of, bound_on_sums, known_part, operand, plus_the_rest, ratios, weights_operand
+from .hybrid import quantize_rows, signed_weights
+from .stages import activated, requantized
+from .table import REAL, builtin
+
+
+def slides_for(shape: Shape, taps: Shape, operation: Operation) -> list[Slide]:
+    """For an image of this shape, with its channels last."""
+    if len(shape) != 4 or len(taps) != 2:
+        raise ValueError(f"an input of shape {shape} and a window of {taps} must have 4 axes and 2")
+    strides = operation.option("stride_h"), operation.option("stride_w")
+    dilations = operation.option("dilation_h_factor", 1), operation.option("dilation_w_factor", 1)
+    padding = "VALID" if operation.option("padding") else "SAME_UPPER"
+    return slides_of((shape[0], shape[3], *shape[1:3]), taps, strides, dilations, (), padding)
+
+
+@builtin("CONV_2D", "DEPTHWISE_CONV_2D", types=REAL)
+def convolve(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, operation: Operation) -> Tensor:
+    window, declared = window_of(slides_for(x.shape, weights.shape[1:-1], operation)), operation.input(1)
+    if x.dtype == FLOAT32 and weights.dtype != FLOAT32:
+        weights = signed_weights(weights, declared)
+    axis = 0 if operation.code == "CONV_2D" else 3
+    filters = weights.transpose((axis, 3 - axis, 1, 2))
+    if not filters.size or x.shape[3] % filters.shape[1]:
+        raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
+    channels, groups = filters.shape[0], x.shape[3] // filters.shape[1]
+    bias = bias_of(bias, channels, FLOAT32 if x.dtype == FLOAT32 else INT32)
+    if weights.dtype == FLOAT32:
+        return activated(with_channels_last(lambda image: convolution(image, filters, bias, window, groups), x), operation)
+    if x.dtype == FLOAT32:
+        y = _hybrid(x, filters, declared.along(axis)[0], window, groups, is_depthwise=bool(axis))
+        return activated(y if bias is None else y + bias, operation)
+
+    require(x.dtype, weights)
+    source, codes = operation.input(), weights_operand(filters, declared, axis)
+    sums = with_channels_last(lambda image: integer_convolution(operand(image, source), codes, window, groups, known_part(bias)), x)
+    by = ratios(operation, source, declared.scales, is_narrow=False)
+    return requantized(plus_the_rest(sums, bias), by, operation, bound_on_sums(math.prod(filters.shape[1:]), bias))
+
+
+def _hybrid(x: Tensor, filters: Tensor, scales: Array, window: Window, groups: int, *, is_depthwise: bool) -> Tensor:
+    """Each image is quantized as a whole: over its range if the weights have several scales, and else symmetrically."""
+    is_asymmetric = is_depthwise or len(set(scales.tolist())) > 1
+    rows = quantize_rows(x.reshape((x.shape[0], math.prod(x.shape[1:]))), is_asymmetric=is_asymmetric)
+    codes, image_scales = rows.codes.reshape(x.shape), rows.scales.reshape((x.shape[0], 1, 1, 1))
+    weights = IntegerOperand(filters, Tensor.constant(0, INT8))
+
+    def sums(images: Tensor, zero_point: Tensor) -> Tensor:
+        return with_channels_last(lambda each: integer_convolution(IntegerOperand(each, zero_point), weights, window, groups), images)
+
+    if not is_asymmetric:
+        return sums(codes, rows.zero_points).to(FLOAT32) * (image_scales * scales[0])
+    parts = [
+        sums(codes.along(0, one), rows.zero_points.along(0, one).reshape(())).to(FLOAT32) * scales * image_scales.along(0, one)
+        for one in (slice(image, image + 1) for image in range(x.shape[0]))
+    ]
+    return parts[0] if len(parts) == 1 else movement.concatenate(parts, 0)
+
+
+@builtin("TRANSPOSE_CONV", types=REAL, position=2)
+def transposed(shape: Array, weights: Tensor, x: Tensor, bias: Tensor | None = None, *, operation: Operation) -> Tensor:
+    if shape.shape != (4,) or shape.dtype.kind != "i" or shape.min() < 0 or (x.rank, weights.rank) != (4, 4) or x.shape[3] != weights.shape[3]:
+        raise ValueError(f"weights of shape {weights.shape} do not lead from {x.shape} to the shape {shape.tolist()}")
+    slides, sides = slides_for(tuple(shape.tolist()), weights.shape[1:3], operation), shape.tolist()[1:3]
+    source, declared, images = operation.input(2), operation.input(1), channels_first(x)
+    bias = bias_of(bias, weights.shape[0], FLOAT32 if x.dtype == FLOAT32 else INT32)
+    filters, to_last = weights.transpose((3, 0, 1, 2)), (0, 2, 3, 1)
+    if x.dtype == FLOAT32:
+        if weights.dtype != FLOAT32:  # Only the weights' rounding is followed, and not that of the input.
+            filters = signed_weights(filters, declared).to(FLOAT32) * declared.along(0)[0].reshape(-1, 1, 1)
+        return activated(convolve_transposed(images, filters, bias, slides, sides).transpose(to_last), operation)
+    require(x.dtype, weights)
+    one = Tensor.constant(1, FLOAT32)
+    inputs, taps = (Dequantized(codes, one, zero_point) for codes, zero_point in (operand(images, source), weights_operand(filters, declared, 0)))
+    sums = convolve_transposed(inputs, taps, None, slides, sides, 1, sums_of_codes, INT32).transpose(to_last)
+    return requantized(sums if bias is None else sums + bias, ratios(operation, source, declared.scales, is_narrow=False), operation)

@@ -1,0 +1,95 @@
+"""Each operator against LiteRT's reference kernels, and with the option against TFLite Micro's."""
+
+import numpy as np
+import pytest
+from flatbuffers import flexbuffers
+from lite_cases import CASES, F32, I8, U8, Case, built, reference, run
+
+from exact8.tflite import Interpreter
+from exact8.tflite.operators.table import SUPPORT
+
+SEEDS = range(12)
+TYPED = [pytest.param(name, dtype, id=f"{name}-{np.dtype(dtype)}") for name in CASES for dtype in CASES[name][1]]
+IN_FIXED_POINT = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED ADD MUL MEAN SOFTMAX TANH UNIDIRECTIONAL_SEQUENCE_LSTM"
+NOT_IN_MICRO = "RELU_N1_TO_1 RELU_0_TO_1 GELU EXP LOG TILE TOPK_V2 SELECT STRIDED_SLICE SPACE_TO_BATCH_ND"
+"""It lacks the first ones. The next it refuses in these forms, and the last it pads with no defined value."""
+
+
+def assert_same(results, expected, seed):
+    for result, wanted in zip(results, expected, strict=True):
+        if wanted.dtype == F32:
+            np.testing.assert_allclose(result, wanted, 1e-5, 1e-5 * np.abs(wanted).max(initial=0), err_msg=f"seed {seed}", strict=True)
+        else:
+            np.testing.assert_array_equal(result, wanted, f"seed {seed}", strict=True)
+
+
+def check(model, seed):
+    """Twice, since a state carries over."""
+    ours, theirs = Interpreter(model_content=model.content(), num_threads=1 + seed % 2), reference(model.content())
+    for _ in range(2):
+        assert_same(run(ours, *model.values), run(theirs, *model.values), seed)
+
+
+def test_every_operator_has_a_case():
+    assert {name.partition("/")[0] for name in CASES} | {"custom TFLite_Detection_PostProcess"} == set(SUPPORT)
+
+
+@pytest.mark.parametrize(("name", "dtype"), TYPED)
+def test_the_reference_kernels_bits(name, dtype):
+    for seed in SEEDS if np.dtype(dtype).itemsize == 1 or "/" in name else SEEDS[:4]:
+        check(built(name, dtype, seed), seed)
+
+
+@pytest.mark.parametrize("name", IN_FIXED_POINT.split())
+def test_on_every_back_end(isa, name):
+    for seed in (20, 21):
+        check(built(name, I8, seed), seed)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if I8 in CASES[name][1] and name not in NOT_IN_MICRO.split()])
+def test_the_option_gives_micros_bits(name):
+    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime", reason="it has wheels only for Linux")
+    compared = 0
+    for seed in SEEDS:
+        model = built(name, I8, seed)
+        for at, result in zip(model.operators[-1][2], run(reference(model.content()), *model.values), strict=True):
+            model.tensors[at]["shape"] = result.shape  # It computes no shapes.
+        try:
+            theirs = micro.Interpreter.from_bytes(model.content(), arena_size=1 << 22)
+            for index, value in enumerate(model.values):
+                theirs.set_input(value, index)
+            theirs.invoke()
+        except RuntimeError:  # It lacks some forms of an operator.
+            continue
+        results = run(Interpreter(model_content=model.content(), arithmetic="micro"), *model.values)
+        assert_same(results, [theirs.get_output(index) for index in range(len(results))], seed)
+        compared += 1
+    assert compared >= 2
+
+
+def test_a_hybrid_product_with_two_batch_axes_is_close_to_the_float_one():
+    c = Case(F32, 0)
+    weights = c.numbers([20, 9], I8)
+    c.op("BATCH_MATMUL", [c.x([2, 3, 5, 20]), c.constant(weights, 0.01)], c.y(), asymmetric_quantize_inputs=True)
+    (result,) = run(Interpreter(model_content=c.content()), *c.values)
+    np.testing.assert_allclose(result, c.values[0] @ weights / 100, atol=0.15)
+
+
+@pytest.mark.parametrize("dtype", [F32, U8])
+@pytest.mark.parametrize("seed", range(8))
+def test_detection(dtype, seed):
+    c, is_regular = Case(dtype, seed), seed % 2
+    options = {
+        "max_detections": 12, "max_classes_per_detection": 1, "detections_per_class": 5, "num_classes": 4,
+        "use_regular_nms": bool(is_regular), "nms_score_threshold": c.pick(0.1, 0.9), "nms_iou_threshold": 0.4,
+        "y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0,
+    }  # fmt: skip
+    unit, anchors = (1 / 256, 0) * c.is_codes, c.numbers([60, 4], low=40 if c.is_codes else 0.5)
+    inputs = [c.x([1, 60, 4]), c.x([1, 60, c.pick(4, 5)], unit), c.constant(anchors, *unit)]
+    c.op("TFLite_Detection_PostProcess", inputs, [c.y((), F32) for _ in range(4)], custom=flexbuffers.Dumps(options))
+    *ours, count = run(Interpreter(model_content=c.content()), *c.values)
+    *theirs, wanted = run(reference(c.content()), *c.values)
+    assert count == wanted > 0
+    for result, expected in zip(ours, theirs, strict=True):
+        assert result.shape == expected.shape
+        np.testing.assert_array_equal(result[:, : int(count[0])], expected[:, : int(count[0])])
