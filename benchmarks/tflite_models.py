@@ -41,7 +41,9 @@ def seeded_inputs(interpreter: Any, count: int) -> Iterator[list[np.ndarray]]:
 
 def caller(interpreter: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     interpreter.allocate_tensors()
-    inputs, outputs = ([each["index"] for each in side] for side in (interpreter.get_input_details(), interpreter.get_output_details()))
+    inputs, outputs = (
+        [each["index"] for each in side] for side in (interpreter.get_input_details(), interpreter.get_output_details())
+    )
 
     def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
         for index, array in zip(inputs, arrays, strict=True):
@@ -54,20 +56,28 @@ def caller(interpreter: Any) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
 
 def against_reference(path: Path, count: int) -> list[str]:
     with warnings.catch_warnings(action="ignore"):
-        theirs = litert.Interpreter(str(path), experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF, experimental_preserve_all_tensors=True)
+        theirs = litert.Interpreter(
+            str(path),
+            experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
+            experimental_preserve_all_tensors=True,
+        )
     ours = exact8.tflite.Interpreter(path, experimental_preserve_all_tensors=True)
     calls = [caller(each) for each in (theirs, ours, exact8.tflite.Interpreter(path), litert.Interpreter(str(path)))]
     tensors = [index for operator in theirs._get_ops_details() for index in operator["outputs"]]
     integers, wrong, float_error, default_error = 0, 0, 0.0, 0.0
     for arrays in seeded_inputs(ours, count):
         expected, _, fused, default = (call(arrays) for call in calls)
-        pairs = [(theirs.get_tensor(index), ours.get_tensor(index)) for index in tensors] + list(zip(expected, fused, strict=True))
+        pairs = [(theirs.get_tensor(index), ours.get_tensor(index)) for index in tensors] + list(
+            zip(expected, fused, strict=True)
+        )
         for wanted, found in pairs:
             if wanted.dtype == np.float32:
                 float_error = max(float_error, float(np.abs(found - wanted).max() / (np.abs(wanted).max() or 1)))
             else:
                 integers, wrong = integers + 1, wrong + (not np.array_equal(found, wanted))
-        default_error = max(default_error, *(float(np.abs(a.astype(float) - b).max()) for a, b in zip(expected, default, strict=True)))
+        default_error = max(
+            default_error, *(float(np.abs(a.astype(float) - b).max()) for a, b in zip(expected, default, strict=True))
+        )
     return [f"{integers - wrong} of {integers}", f"{float_error:.0e}" if float_error else "0", f"{default_error:.2g}"]
 
 
@@ -92,7 +102,10 @@ def against_micro(path: Path, count: int) -> str:
 
 def speed(path: Path, threads: int, rounds: int) -> tuple[float, float]:
     """Our milliseconds, and our speed over LiteRT's."""
-    engines = {"ours": exact8.tflite.Interpreter(path, num_threads=threads), "theirs": litert.Interpreter(str(path), num_threads=threads)}
+    engines = {
+        "ours": exact8.tflite.Interpreter(path, num_threads=threads),
+        "theirs": litert.Interpreter(str(path), num_threads=threads),
+    }
     *_, arrays = seeded_inputs(engines["ours"], 2)
     calls = {name: functools.partial(caller(each), arrays) for name, each in engines.items()}
     times = race(calls, rounds, SPIN_DOWN_SECONDS * (threads > 1))
@@ -113,7 +126,9 @@ def main() -> None:
         print_header(["Model", "Equal integer tensors", "Float error", "LiteRT's default is off by", "Equal to Micro"])
         for path in paths:
             print_row([path.stem, *against_reference(path, options.inputs), against_micro(path, options.inputs)])
-    print_header(["Model", *(f"{title}, {threads} thread(s)" for threads in options.threads for title in ("ms", "Speed"))])
+    print_header(
+        ["Model", *(f"{title}, {threads} thread(s)" for threads in options.threads for title in ("ms", "Speed"))]
+    )
     rows = []
     for path in paths:
         rows.append([speed(path, threads, options.rounds) for threads in options.threads])

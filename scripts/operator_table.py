@@ -22,7 +22,7 @@ def places() -> dict[str, str]:
     found |= dict.fromkeys([*UPGRADES, *SEQUENCE_OPERATORS], "the nodes that it is rewritten to")
     for name, entries in OPERATORS.items():
         found[name] = " or ".join(sorted({"NumPy" if entry.host else "kernels" for entry in entries}, key=str.lower))
-    return {name: place for name, place in found.items() if not name.startswith(("exact8.", "tf."))}
+    return {name: place for name, place in found.items() if not name.startswith(("exact8.", "tf.", "tflite."))}
 
 
 def table() -> str:

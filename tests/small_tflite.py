@@ -100,7 +100,13 @@ class File:
         def operator_code(code):
             number = getattr(tflite.BuiltinOperator, code, tflite.BuiltinOperator.CUSTOM)
             name = code if number == tflite.BuiltinOperator.CUSTOM else None
-            return table("OperatorCode", deprecated_builtin_code=min(number, 127), builtin_code=number, custom_code=name, version=1 + (code == "BROADCAST_TO"))
+            return table(
+                "OperatorCode",
+                deprecated_builtin_code=min(number, 127),
+                builtin_code=number,
+                custom_code=name,
+                version=1 + (code == "BROADCAST_TO"),
+            )
 
         def signature(key, *sides):
             maps = [[table("TensorMap", name=name, tensor_index=at) for name, at in side.items()] for side in sides]
@@ -112,7 +118,8 @@ class File:
             operators=[operator(index, *each) for index, each in enumerate(self.operators)],
         )  # fmt: skip
         model = table(
-            "Model", version=3, operator_codes=[operator_code(each[0]) for each in self.operators], subgraphs=[subgraph],
+            "Model", version=3, operator_codes=[operator_code(each[0]) for each in self.operators],
+            subgraphs=[subgraph],
             buffers=[table("Buffer", **each) for each in ({}, *buffers)],
             signature_defs=[signature(key, *sides) for key, sides in self.signatures.items()],
         )  # fmt: skip
@@ -137,7 +144,9 @@ def classifier(numbers, batch=1):
     window = {"stride_w": 1, "stride_h": 1}
     image = file.input(np.uint8, (batch, 12, 12, 3), 1 / 64, 128, signature=(-1, 12, 12, 3), name="image")
     x = file.op("QUANTIZE", [image], codes((12, 12, 3), 1 / 64, 0))
-    x = layer("CONV_2D", x, (24, 3, 3, 3), codes((6, 6, 24), 0.005), stride_w=2, stride_h=2, fused_activation_function=1)
+    x = layer(
+        "CONV_2D", x, (24, 3, 3, 3), codes((6, 6, 24), 0.005), stride_w=2, stride_h=2, fused_activation_function=1
+    )
     y = layer("DEPTHWISE_CONV_2D", x, (1, 3, 3, 24), codes((6, 6, 24), 0.004, 3), 3, depth_multiplier=1, **window)
     y = file.op("LOGISTIC", [y], codes((6, 6, 24), 1 / 256))
     y = layer("CONV_2D", y, (24, 1, 1, 24), codes((6, 6, 24), 0.006, -7), **window)
@@ -147,3 +156,8 @@ def classifier(numbers, batch=1):
     scores = file.op("SOFTMAX", [logits], codes((10,), 1 / 256), beta=4.0)
     file.signatures["classify"] = {"pixels": image}, {"scores": scores, "logits": logits}
     return file, [scores, logits]
+
+
+def seeded_classifier():
+    random = np.random.default_rng(0)
+    return classifier(lambda shape: random.integers(256, size=shape, dtype=np.uint8))

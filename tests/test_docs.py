@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import small_decoders
+import small_tflite
 
 import exact8
 
@@ -26,6 +27,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks run in order and share their names. A traceback gives the page's own line numbers."""
     monkeypatch.chdir(tmp_path)
     small_decoders.write(tmp_path / "smollm2", "genai-int4")  # It stands in for the pages' language model.
+    (tmp_path / "model.tflite").write_bytes(small_tflite.seeded_classifier()[0].content())
     text, names = read(page), {"__name__": __name__}
     for block in PYTHON_BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))

@@ -32,7 +32,7 @@ DECODER_HASHES = {
     "genai-int8": "7d63b309d1fd6093c25f4c24eda951b3",
     "optimum-float": "e37334703b2dfa5cfe286a343291f3de",
 }
-TFLITE_HASH = "?"
+TFLITE_HASH = "bdcab5c995134df30d17aeaf6e8905c4"
 
 
 def digest(arrays):

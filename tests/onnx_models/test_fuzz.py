@@ -166,7 +166,9 @@ def rewire(rng, model):
 def change_operator(rng, model):
     """The node's result becomes the only output, so that it runs even if its readers cannot."""
     node = rng.choice(model.graph.node)
-    node.domain, _, node.op_type = rng.choice(sorted(op for op in OPERATORS if op[:3] != "tf.")).rpartition(".")
+    node.domain, _, node.op_type = rng.choice(
+        sorted(op for op in OPERATORS if not op.startswith(("tf.", "tflite.")))
+    ).rpartition(".")
     del node.attribute[:]
     del model.graph.output[:]
     model.graph.output.append(onnx.ValueInfoProto(name=node.output[0]))

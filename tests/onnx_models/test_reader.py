@@ -325,7 +325,12 @@ def test_text_that_is_not_utf8(word):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"", "empty"), (LFS_POINTER, "git lfs pull"), (b"\x1c\0\0\0TFL3", "TFLite model, not an ONNX"), (b"<html>", "not an ONNX model")],
+    [
+        (b"", "empty"),
+        (LFS_POINTER, "git lfs pull"),
+        (b"\x1c\0\0\0TFL3", "TFLite model, not an ONNX"),
+        (b"<html>", "not an ONNX model"),
+    ],
 )
 def test_files_that_are_not_models(tmp_path, data, message):
     (tmp_path / "m.onnx").write_bytes(data)

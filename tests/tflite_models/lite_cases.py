@@ -56,7 +56,9 @@ class Case(File):
         first, last = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.itemsize <= 2 else (-50, 50)
         first = first if low is None else low
         values = self.random.integers(first, last + 1, shape)
-        return np.select([self.random.random(shape) < 0.1, self.random.random(shape) < 0.1], [first, last], values).astype(dtype)
+        return np.select(
+            [self.random.random(shape) < 0.1, self.random.random(shape) < 0.1], [first, last], values
+        ).astype(dtype)
 
     def x(self, shape, quantization=None, dtype=None, low=None):
         self.values.append(self.numbers(shape, dtype, low))
@@ -72,7 +74,9 @@ class Case(File):
             return self.constant(self.numbers(shape)), self.constant(self.numbers([channels])), self.y()
         scales = self.scale(0.01, channels if per_channel and self.dtype != U8 else None)
         codes = self.numbers(shape) if self.dtype == U8 else self.numbers(shape, I8, -127)
-        weights = self.constant(codes, scales, self.size(0, 255) if self.dtype == U8 else 0, axis=axis * (scales.size > 1))
+        weights = self.constant(
+            codes, scales, self.size(0, 255) if self.dtype == U8 else 0, axis=axis * (scales.size > 1)
+        )
         if is_hybrid:
             return weights, self.constant(self.numbers([channels])), self.y()
         steps = scales * self.tensors[x]["quantization"][0]
@@ -111,7 +115,9 @@ def _(c, code, variant=None):
     options |= {"dilation_h_factor": c.size(1, 3), "dilation_w_factor": c.pick(1, 1, 2)}
     if code == "CONV_2D":
         groups = 4 if channels == 8 and not variant else 1
-        weights, bias, y = c.parameters(x, [groups * c.pick(2, 5, 16, 70), *taps, channels // groups], **_kind(c, variant))
+        weights, bias, y = c.parameters(
+            x, [groups * c.pick(2, 5, 16, 70), *taps, channels // groups], **_kind(c, variant)
+        )
     else:
         options["depth_multiplier"] = c.pick(1, 1, 2) + (channels == 1)
         kind = _kind(c, variant) | ({"per_channel": True} if variant else {})
@@ -124,7 +130,9 @@ def _(c, code):
     shape, taps, options = [c.size(1, 2), *c.sizes(2), c.size()], c.sizes(2, 4), c.window()
     weights, bias, y = c.parameters(x := c.x(shape), [channels := c.size(1, 20), *taps, shape[3]])
     strides = options["stride_h"], options["stride_w"]
-    sides = [(n - 1) * s + k if options["padding"] else n * s for n, s, k in zip(shape[1:3], strides, taps, strict=True)]
+    sides = [
+        (n - 1) * s + k if options["padding"] else n * s for n, s, k in zip(shape[1:3], strides, taps, strict=True)
+    ]
     c.op(code, [[shape[0], *sides, channels], weights, x, *c.pick([bias], [])], y, **options | c.activation())
 
 
@@ -162,7 +170,9 @@ def _(c, code):
 
 def _pair(c, quantization=None, low=None):
     shape = [*c.sizes(2), c.size(1, 70)]
-    return c.x(shape, quantization, low=low), c.x(c.pick(shape, shape, shape[2:], [1, shape[1], 1], []), quantization, low=low)
+    return c.x(shape, quantization, low=low), c.x(
+        c.pick(shape, shape, shape[2:], [1, shape[1], 1], []), quantization, low=low
+    )
 
 
 @case("ADD SUB MUL", F32, I8, U8, I32)
@@ -236,7 +246,11 @@ def _(c, code):
 @case("DEQUANTIZE", I8, U8)
 @case("CAST", F32, I8, U8, I32, bool)
 def _(c, code):
-    c.op(code, [c.x([300], low=0 if code == "CAST" else None)], c.y((), c.pick(F32, I32, bool, U8) if code == "CAST" else F32))
+    c.op(
+        code,
+        [c.x([300], low=0 if code == "CAST" else None)],
+        c.y((), c.pick(F32, I32, bool, U8) if code == "CAST" else F32),
+    )
 
 
 @case("SOFTMAX L2_NORMALIZATION", F32, I8, U8)
@@ -252,7 +266,10 @@ def _(c, code):
 @case("REDUCE_PROD", F32)
 @case("REDUCE_ANY REDUCE_ALL", bool)
 def _(c, code):
-    x, axes = c.x(c.sizes(4, 3 if code == "REDUCE_PROD" else 7), same := c.quantization()), c.pick([1, 2], [-1], [0, 2, 2], [1])
+    x, axes = (
+        c.x(c.sizes(4, 3 if code == "REDUCE_PROD" else 7), same := c.quantization()),
+        c.pick([1, 2], [-1], [0, 2, 2], [1]),
+    )
     y = c.y(c.pick(same, c.quantization(0.03 if code == "MEAN" else 0.3)) if code in ("MEAN", "SUM") else same)
     c.op(code, [x, axes], y, keep_dims=c.pick(False, True))
 
@@ -260,7 +277,12 @@ def _(c, code):
 @case("ARG_MAX ARG_MIN", F32, I8, U8, I32)
 def _(c, code):
     dtype = c.pick(I32, np.int64)
-    c.op(code, [c.x([*c.sizes(2), c.size(1, 90)]), [c.pick(-1, -1, 0, 1)]], c.y((), dtype), output_type=2 if dtype == I32 else 4)
+    c.op(
+        code,
+        [c.x([*c.sizes(2), c.size(1, 90)]), [c.pick(-1, -1, 0, 1)]],
+        c.y((), dtype),
+        output_type=2 if dtype == I32 else 4,
+    )
 
 
 @case("CUMSUM", F32, I32)
@@ -270,7 +292,13 @@ def _(c, code):
 
 def _strided(c):
     begin, end = ([c.size(-7, 7) for _ in range(3)] for _ in range(2))
-    masks = c.pick({}, {"ellipsis_mask": 2}, {"new_axis_mask": 1}, {"shrink_axis_mask": 2}, {"shrink_axis_mask": 4, "ellipsis_mask": 1})
+    masks = c.pick(
+        {},
+        {"ellipsis_mask": 2},
+        {"new_axis_mask": 1},
+        {"shrink_axis_mask": 2},
+        {"shrink_axis_mask": 4, "ellipsis_mask": 1},
+    )
     strides = [1 if masks.get("shrink_axis_mask", 0) >> at & 1 else c.pick(1, 1, 2, -1, -3) for at in range(3)]
     begin = [c.size(-2, 1) if masks.get("shrink_axis_mask", 0) >> at & 1 else each for at, each in enumerate(begin)]
     return [begin, end, strides], masks | {"begin_mask": c.size(0, 7), "end_mask": c.size(0, 7)}
@@ -287,7 +315,10 @@ _MOVES = {
     "STRIDED_SLICE": _strided,
     "PAD": lambda c: ([np.reshape(c.sizes(8, 3), (4, 2)).astype(I32) - 1], {}),
     "MIRROR_PAD": lambda c: ([np.reshape(c.sizes(8, 2), (4, 2)).astype(I32) - 1], {"mode": c.size(0, 1)}),
-    "GATHER": lambda c: ([np.reshape(c.sizes(6, 3), (2, 3)).astype(I32)], {"axis": c.pick(1, 2, -1), "batch_dims": c.size(0, 1)}),
+    "GATHER": lambda c: (
+        [np.reshape(c.sizes(6, 3), (2, 3)).astype(I32)],
+        {"axis": c.pick(1, 2, -1), "batch_dims": c.size(0, 1)},
+    ),
     "GATHER_ND": lambda c: ([np.reshape(c.sizes(6, 2), c.pick((3, 2), (1, 2, 3))).astype(I32) - 1], {}),
     "DEPTH_TO_SPACE": lambda c: ([], {"block_size": 2}),
     "SPACE_TO_DEPTH": lambda c: ([], {"block_size": 2}),
@@ -324,7 +355,12 @@ def _(c, code):
 def _(c, code):
     x, axis = c.x([2, 3, 3], same := c.quantization()), c.pick(1, -1)
     inputs = {"UNPACK": [x], "SPLIT": [I32(axis), x], "SPLIT_V": [x, [1, -1, 1], I32(axis)]}[code]
-    c.op(code, inputs, [c.y(same) for _ in range(3)], **{"num": 3, "axis": axis} if code == "UNPACK" else {"num_splits": 3})
+    c.op(
+        code,
+        inputs,
+        [c.y(same) for _ in range(3)],
+        **{"num": 3, "axis": axis} if code == "UNPACK" else {"num_splits": 3},
+    )
 
 
 @case("TOPK_V2", F32, I8, U8)
@@ -334,7 +370,12 @@ def _(c, code):
 
 @case("SHAPE RANK ZEROS_LIKE", F32, I32)
 def _(c, code):
-    c.op(code, [c.x(c.sizes(3))], c.y((), c.dtype if code == "ZEROS_LIKE" else I32), **{"out_type": 2} if code == "SHAPE" else {})
+    c.op(
+        code,
+        [c.x(c.sizes(3))],
+        c.y((), c.dtype if code == "ZEROS_LIKE" else I32),
+        **{"out_type": 2} if code == "SHAPE" else {},
+    )
 
 
 @case("FILL RANGE ONE_HOT", F32, I32)
@@ -363,12 +404,16 @@ def _(c, code, variant=None):
         c.constant(c.numbers(shape, I8, -127), scale) if c.is_codes or variant else c.numbers(shape) / 8
         for scale, shape in zip(scales, [[units, depth]] * 4 + [[units, units]] * 4, strict=True)
     ]
-    biases = [c.constant(c.numbers([units], I32) * 99, each * source[0]) if c.is_codes else c.numbers([units]) for each in scales[:4]]
+    biases = [
+        c.constant(c.numbers([units], I32) * 99, each * source[0]) if c.is_codes else c.numbers([units])
+        for each in scales[:4]
+    ]
     cell = (np.int16, [batch, units], 2.0 ** c.size(-14, -9)) if c.is_codes else (F32, [batch, units])
     states = [c.tensor(c.dtype, [batch, units], *state, is_variable=True), c.tensor(*cell, is_variable=True)]
     inner = [*(c.tensor(F32, [0]) for _ in range(4)), c.tensor(I8, [0], *state)] if c.is_codes else []
     c.op(
-        code, [x, *weights, None, None, None, *biases, None, None, *states, *[None] * 4], c.y(state), intermediates=inner,
+        code, [x, *weights, None, None, None, *biases, None, None, *states, *[None] * 4], c.y(state),
+        intermediates=inner,
         fused_activation_function=4, cell_clip=c.pick(0.0, 10.0, 0.7), time_major=is_time_major,
         asymmetric_quantize_inputs=c.pick(False, True),
     )  # fmt: skip

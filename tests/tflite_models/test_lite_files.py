@@ -6,20 +6,15 @@ import sys
 import numpy as np
 import pytest
 from lite_cases import CASES, F32, I8, Case, built, reference, run
-from small_tflite import classifier
+from small_tflite import seeded_classifier
 
 import exact8
 from exact8.plan import binding, memory
 from exact8.tflite import Interpreter
 
 
-def small_classifier():
-    random = np.random.default_rng(0)
-    return classifier(lambda shape: random.integers(256, size=shape, dtype=np.uint8))
-
-
 def test_buffers_after_the_flatbuffer_and_a_mapped_file(tmp_path):
-    (file, outputs), images = small_classifier(), np.full((1, 12, 12, 3), 77, np.uint8)
+    (file, outputs), images = seeded_classifier(), np.full((1, 12, 12, 3), 77, np.uint8)
     (path := tmp_path / "model").write_bytes(content := file.content(outputs, appends_buffers=True))
     expected = run(reference(content), images)
     np.testing.assert_equal(run(Interpreter(path), images), expected)
@@ -37,7 +32,15 @@ def test_one_error_names_all_that_is_missing():
     c.op("FULLY_CONNECTED", [x, c.tensor("int4", [4, 4])], c.tensor(np.complex64))
     with pytest.raises(exact8.ModelError) as refusal:
         Interpreter(model_content=c.content())
-    for part in ("Flex operator 'FlexErf'", "Edge TPU", r"'custom Mine\x1b'", "'SVDF' is not supported (2", "ADD is not supported for int16", "for int4", "complex64"):
+    for part in (
+        "Flex operator 'FlexErf'",
+        "Edge TPU",
+        r"'custom Mine\x1b'",
+        "'SVDF' is not supported (2",
+        "ADD is not supported for int16",
+        "for int4",
+        "complex64",
+    ):
         assert part in str(refusal.value)
 
 
@@ -56,7 +59,7 @@ def test_one_error_names_all_that_is_missing():
     ],
 )
 def test_a_fault_is_named_at_load(change, message):
-    file, outputs = small_classifier()
+    file, outputs = seeded_classifier()
     change(file)
     for load in (exact8.InferenceSession, lambda content: Interpreter(model_content=content)):
         with pytest.raises(exact8.ModelError, match=message):
@@ -64,7 +67,7 @@ def test_a_fault_is_named_at_load(change, message):
 
 
 def test_the_extra_is_named(monkeypatch):
-    content = small_classifier()[0].content()
+    content = seeded_classifier()[0].content()
     monkeypatch.setitem(sys.modules, "tflite", None)
     with pytest.raises(ValueError, match="`tflite` extra"):
         exact8.InferenceSession(content)
@@ -77,7 +80,11 @@ def test_a_mutated_file_runs_or_is_refused(first, monkeypatch):
     names = [*CASES, *["classifier"] * 20]
     for seed in range(first, first + 250):
         random, name = np.random.default_rng(seed), names[seed % len(names)]
-        model = small_classifier()[0] if name == "classifier" else built(name, I8 if I8 in CASES[name][1] else CASES[name][1][0], 1)
+        model = (
+            seeded_classifier()[0]
+            if name == "classifier"
+            else built(name, I8 if I8 in CASES[name][1] else CASES[name][1][0], 1)
+        )
         data = np.frombuffer(model.content(), np.uint8).copy()
         words = data[: len(data) // 4 * 4].view(np.int32)
         small = np.flatnonzero(np.abs(words.astype(np.int64)) < 1 << 12)  # Offsets, lengths, sizes and indices.
@@ -89,6 +96,8 @@ def test_a_mutated_file_runs_or_is_refused(first, monkeypatch):
             else:
                 words[random.choice(small)] = random.choice([0, 1, 2, 3, 5, -1, -2, 255, 1 << 16, 2**31 - 1, -(2**31)])
         with contextlib.suppress(exact8.ModelError):
-            interpreter = Interpreter(model_content=data[: len(data) - seed % 50 // 49 * seed % len(data)].tobytes(), num_threads=1)
+            interpreter = Interpreter(
+                model_content=data[: len(data) - seed % 50 // 49 * seed % len(data)].tobytes(), num_threads=1
+            )
             interpreter.allocate_tensors()
             interpreter.invoke()

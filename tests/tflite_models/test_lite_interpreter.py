@@ -27,7 +27,10 @@ def content(numbers):
 
 
 def test_details_and_every_tensor_are_literts_before_and_after_a_resize(content, numbers):
-    ours, theirs = (make(model_content=content, experimental_preserve_all_tensors=True) for make in (Interpreter, lambda model_content, **options: reference(model_content, **options)))
+    ours, theirs = (
+        make(model_content=content, experimental_preserve_all_tensors=True)
+        for make in (Interpreter, lambda model_content, **options: reference(model_content, **options))
+    )
     for batch in (1, 3, 2):
         images = numbers((batch, 12, 12, 3))
         for each in (ours, theirs):
@@ -37,7 +40,9 @@ def test_details_and_every_tensor_are_literts_before_and_after_a_resize(content,
         np.testing.assert_equal(ours.get_output_details(), theirs.get_output_details())
         for details, wanted in zip(ours.get_tensor_details(), theirs.get_tensor_details(), strict=False):
             np.testing.assert_equal(details, wanted)
-            np.testing.assert_array_equal(ours.get_tensor(details["index"]), theirs.get_tensor(details["index"]), strict=True)
+            np.testing.assert_array_equal(
+                ours.get_tensor(details["index"]), theirs.get_tensor(details["index"]), strict=True
+            )
 
 
 def test_inner_tensors_have_shapes_but_no_data_unless_preserved(content):
@@ -91,7 +96,11 @@ def test_a_state_carries_over_until_it_is_reset_but_not_in_a_session(dtype):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda each: each.set_tensor(0, np.zeros((1, 12, 12, 3), F32)), ValueError, "is uint8 of shape .*, not float32"),
+        (
+            lambda each: each.set_tensor(0, np.zeros((1, 12, 12, 3), F32)),
+            ValueError,
+            "is uint8 of shape .*, not float32",
+        ),
         (lambda each: each.set_tensor(0, np.zeros((12, 12, 3), np.uint8)), ValueError, "not uint8 of shape"),
         (lambda each: each.set_tensor(3, 0), ValueError, "neither an input nor a variable"),
         (lambda each: each.get_tensor(-1), ValueError, "index must be from 0"),
@@ -122,7 +131,9 @@ def test_a_bad_call_is_refused_and_does_no_harm(content, numbers, call, error, m
 
 def test_a_session_has_an_open_batch_and_can_be_pickled(content, numbers):
     session, images = pickle.loads(pickle.dumps(exact8.InferenceSession(content))), numbers((7, 12, 12, 3))
-    assert [(port.name, port.type, port.shape) for port in session.get_inputs()] == [("image", "tensor(uint8)", ["batch", 12, 12, 3])]
+    assert [(port.name, port.type, port.shape) for port in session.get_inputs()] == [
+        ("image", "tensor(uint8)", ["batch", 12, 12, 3])
+    ]
     expected = reference(content).get_signature_runner()(pixels=images)
     np.testing.assert_equal(session.run(None, {"image": images}), [expected["scores"], expected["logits"]])
     assert {step.kind for step in session.explain({"image": images}) if "conv" in step.kernel} == {"int8"}

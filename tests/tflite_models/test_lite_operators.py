@@ -18,7 +18,9 @@ NOT_IN_MICRO = "RELU_N1_TO_1 RELU_0_TO_1 GELU EXP LOG TILE TOPK_V2 SELECT STRIDE
 def assert_same(results, expected, seed):
     for result, wanted in zip(results, expected, strict=True):
         if wanted.dtype == F32:
-            np.testing.assert_allclose(result, wanted, 1e-5, 1e-5 * np.abs(wanted).max(initial=0), err_msg=f"seed {seed}", strict=True)
+            np.testing.assert_allclose(
+                result, wanted, 1e-5, 1e-5 * np.abs(wanted).max(initial=0), err_msg=f"seed {seed}", strict=True
+            )
         else:
             np.testing.assert_array_equal(result, wanted, f"seed {seed}", strict=True)
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime and LiteRT, for the commands that compare with them. They are optional, and never compute exact8's results."""
+"""ONNX Runtime and LiteRT, for the commands that compare. They are optional, and never compute exact8's results."""
 
 from __future__ import annotations
 

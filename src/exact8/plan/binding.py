@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from exact8.numerics import Array, DType, Shape
 from exact8.runtime import BoundProgram, Program, argument
 from exact8.sizes import SizeFunction, example_of, is_open
 
-from .form import Form
+from .form import FAULT_WORDS, Form
 from .fusion import fuse
 from .lowering import Kind, Lowering, lower
 from .memory import MAX_BYTES, Buffer, SizeTable, check_size
@@ -163,6 +163,13 @@ _Source: TypeAlias = int | Array | tuple[Shape, DType]
 """Of an argument: the position of an input, a table, or an output to make."""
 
 
+class Repeater(NamedTuple):
+    """Each `run` reads the same input arrays, and fills the same outputs."""
+
+    run: Callable[[], None]
+    outputs: list[Array]
+
+
 class BoundPlan:
     """Any number of threads may run it at once."""
 
@@ -171,8 +178,23 @@ class BoundPlan:
         self.nbytes = program.nbytes + sum([each.nbytes for each in sources if isinstance(each, np.ndarray)])
 
     def run(self, inputs: Sequence[Array], timings: list[float] | None = None) -> list[Array]:
-        status = np.zeros(self.plan.status_words, np.int64)
-        arrays: list[Array] = [status]
+        arrays, outputs = self._arguments(inputs)
+        self._program.run(arrays, timings)
+        if self.plan.faults and (status := arrays[0])[0]:
+            origin, text = self.plan.faults[status[0] - 1]
+            raise PlanError(origin, text or f"an axis of length {status[2]} has no index {status[1]}")
+        return outputs
+
+    def repeater(self, inputs: Sequence[Array]) -> Repeater | None:
+        """None if a run may write to the status, which would have to be read and cleared."""
+        if self.plan.faults or self.plan.status_words > FAULT_WORDS:
+            return None
+        arrays, outputs = self._arguments(inputs)
+        return Repeater(self._program.repeater(arrays), outputs)
+
+    def _arguments(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        """All of them, from the status on, and the outputs among them."""
+        arrays: list[Array] = [np.zeros(self.plan.status_words, np.int64)]
         outputs: list[Array] = []
         for source in self._sources:
             if isinstance(source, tuple):
@@ -180,8 +202,4 @@ class BoundPlan:
                 arrays.append(outputs[-1])
             else:
                 arrays.append(inputs[source] if isinstance(source, int) else source)
-        self._program.run(arrays, timings)
-        if self.plan.faults and status[0]:
-            origin, text = self.plan.faults[status[0] - 1]
-            raise PlanError(origin, text or f"an axis of length {status[2]} has no index {status[1]}")
-        return outputs
+        return arrays, outputs

@@ -194,6 +194,19 @@ class BoundProgram:
         finally:
             workspace.give_back()
 
+    def repeater(self, arrays: Sequence[Array]) -> Callable[[], None]:
+        """Does what `run(arrays)` does, with less Python. With its own workspace, it serves one thread at a time."""
+        workspace = Workspace(self._workspace_bytes, set())
+        given = self._pack_buffers(0, self._address, workspace.address, *map(address_of, arrays))
+        run, record, threads = self._run, self._record.offset, self._threads
+
+        def repeat(_kept_alive: object = (self, tuple(arrays))) -> None:
+            if threads > 1:
+                POOL.wake(threads)
+            run(record, given, workspace.address, POOL.address)
+
+        return repeat
+
     def _time_steps(self, given: bytes, workspace: Workspace, timings: list[float]) -> None:
         for index in range(self._fields.step_count):
             step = self._fields.steps + index * record_bytes(StepRecord)

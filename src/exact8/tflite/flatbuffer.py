@@ -81,7 +81,9 @@ class _Parser:
     def _subgraph(self, table: Any) -> Subgraph:
         tensors = [self._tensor(index, each) for index, each in enumerate(self._items(table, "Tensors"))]
         inputs, outputs = (self._picked(tensors, table, field) for field in ("Inputs", "Outputs"))
-        return Subgraph(tensors, inputs, outputs, [self._operation(x, tensors) for x in self._items(table, "Operators")])
+        return Subgraph(
+            tensors, inputs, outputs, [self._operation(x, tensors) for x in self._items(table, "Operators")]
+        )
 
     def _picked(self, tensors: list[Declaration], table: Any, field: str) -> list[Declaration]:
         return [_at(tensors, index, "tensor") for index in self._numbers(table, field).tolist()]
@@ -170,7 +172,10 @@ def _names(enumeration: type) -> dict[int, str]:
 def _fields(kind: type) -> list[tuple[str, str, bool]]:
     """Each one's name in the schema and in the binding, and whether it is a vector."""
     names = [name for name in vars(kind) if not _NOT_A_FIELD.fullmatch(name) and not name.endswith("AsNumpy")]
-    scalar_or_numbers = [name for name in names if hasattr(kind, f"{name}AsNumpy") or not hasattr(kind, f"{name}Length")]
+    scalar_or_numbers = [
+        name for name in names if hasattr(kind, f"{name}AsNumpy") or not hasattr(kind, f"{name}Length")
+    ]
     return [
-        (re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(), name, hasattr(kind, f"{name}AsNumpy")) for name in scalar_or_numbers
+        (re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(), name, hasattr(kind, f"{name}AsNumpy"))
+        for name in scalar_or_numbers
     ]

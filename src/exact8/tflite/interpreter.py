@@ -19,6 +19,8 @@ from .model import Declaration, Signature
 from .reader import read_file
 from .tensors import Tensors
 
+_INTEGERS = (int, np.integer)
+
 
 class SignatureRunner:
     """Called with its inputs by name, it returns its outputs by name. Inputs of a new shape are resized to."""
@@ -80,7 +82,9 @@ class Interpreter:
         called = dict.fromkeys([0, *(each.subgraph for each in self._model.signatures.values())])
         try:
             self._tensors = {
-                index: Tensors(self._model.subgraphs[index], threads, arithmetic == "micro", experimental_preserve_all_tensors)
+                index: Tensors(
+                    self._model.subgraphs[index], threads, arithmetic == "micro", experimental_preserve_all_tensors
+                )
                 for index in called
             }
         except ValueError as error:
@@ -138,7 +142,9 @@ class Interpreter:
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
         """The key may be left out if there is one signature."""
         signatures = self._model.signatures
-        if (key := next(iter(signatures)) if signature_key is None and len(signatures) == 1 else signature_key) is None or key not in signatures:
+        if (
+            key := next(iter(signatures)) if signature_key is None and len(signatures) == 1 else signature_key
+        ) is None or key not in signatures:
             raise ValueError(f"signature_key must be one of {listed(signatures)}, not {signature_key!r}")
         return SignatureRunner(signatures[key], self._tensors[signatures[key].subgraph])
 
@@ -149,7 +155,7 @@ class Interpreter:
 
     def _declaration(self, index: int, subgraph: int = 0) -> Declaration:
         tensors = self._model.subgraphs[subgraph].tensors
-        if not isinstance(index, int | np.integer) or not 0 <= index < len(tensors):
+        if not isinstance(index, _INTEGERS) or not 0 <= index < len(tensors):
             raise ValueError(f"a tensor's index must be from 0 to {len(tensors) - 1}, not {index!r}")
         return tensors[index]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Tensors:
         self._arrays: dict[Declaration, Array] = {}
         self._inner_shapes: dict[Declaration, Shape] = {}
         self._is_allocated = False
+        self._repeat: Callable[[], None] | None = None
         self._ports = [Port(name, each.dtype, each.shape) for name, each in self._fed]
         self._engine = self._engine_for(self._wanted)
 
@@ -59,11 +60,15 @@ class Tensors:
         shape = tuple(map(operator.index, sizes))
         if min(shape, default=0) < 0 or len(shape) > MAX_RANK:
             raise ValueError(f"{list(shape)} is no shape for input {quoted(tensor.name)}")
-        fits = len(shape) == len(tensor.shape) and all(own in (-1, new) for own, new in zip(tensor.signature, shape, strict=True))
+        fits = len(shape) == len(tensor.shape) and all(
+            own in (-1, new) for own, new in zip(tensor.signature, shape, strict=True)
+        )
         if is_strict and not fits:
-            raise RuntimeError(f"input {quoted(tensor.name)} has the signature {list(tensor.signature)}, not {list(shape)}")
+            raise RuntimeError(
+                f"input {quoted(tensor.name)} has the signature {list(tensor.signature)}, not {list(shape)}"
+            )
         if shape != self._shapes[tensor]:
-            self._shapes[tensor], self._is_allocated = shape, False
+            self._shapes[tensor], self._is_allocated, self._repeat = shape, False, None
 
     @reports_failed_allocations
     def allocate(self) -> None:
@@ -82,7 +87,13 @@ class Tensors:
                 raise
         self._inner_shapes.clear()
         self.reset_variables()
-        self._arrays.update(zip(self._wanted, self._engine.run(self._feeds()), strict=True))
+        keeps_its_arrays = not (self._has_booleans or self._wiring.variables)
+        if keeps_its_arrays and (repeater := self._engine.repeater(self._feeds())):
+            repeater.run()
+            self._repeat = repeater.run
+            self._arrays.update(zip(self._wanted, repeater.outputs, strict=True))
+        else:
+            self._compute_anew()
         self.reset_variables()
         self._is_allocated = True
 
@@ -95,10 +106,13 @@ class Tensors:
             return {name: with_plain_booleans(arrays[tensor]) for name, tensor in self._fed}
         return {name: arrays[tensor] for name, tensor in self._fed}
 
-    @reports_failed_allocations
     def invoke(self) -> None:
         if not self._is_allocated:
             raise RuntimeError("call allocate_tensors before invoke, and again after a resize")
+        (self._repeat or self._compute_anew)()
+
+    @reports_failed_allocations
+    def _compute_anew(self) -> None:
         self._arrays.update(zip(self._wanted, self._engine.run(self._feeds()), strict=True))
 
     def write(self, tensor: Declaration, value: Any) -> None:
@@ -107,7 +121,9 @@ class Tensors:
         own, given = self._own(tensor), np.asarray(value)
         if given.shape != own.shape or (given.dtype != own.dtype and given.dtype.newbyteorder() != own.dtype):
             wanted = f"{own.dtype} of shape {list(own.shape)}"
-            raise ValueError(f"tensor {quoted(tensor.name)} is {wanted}, not {given.dtype} of shape {list(given.shape)}")
+            raise ValueError(
+                f"tensor {quoted(tensor.name)} is {wanted}, not {given.dtype} of shape {list(given.shape)}"
+            )
         own[...] = given
 
     def read(self, tensor: Declaration) -> Array:

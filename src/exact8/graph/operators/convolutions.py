@@ -158,6 +158,9 @@ def convolve_transposed(
     for phase in itertools.product(*phases):
         outputs, inputs, taps, ordinary = zip(*phase, strict=True)
         pieces.append(
-            ([*whole, *outputs], convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group, in_planes))
+            (
+                [*whole, *outputs],
+                convolve(x[[*whole, *inputs]], filters[[*whole, *taps]], b, ordinary, group, in_planes),
+            )
         )
     return movement.assemble(shape, pieces, (0, *range(2, x.rank), 1))

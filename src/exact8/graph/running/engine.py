@@ -13,7 +13,7 @@ import numpy as np
 
 from exact8.isa import current_isa
 from exact8.numerics import Array
-from exact8.plan.binding import PlanError
+from exact8.plan.binding import PlanError, Repeater
 from exact8.runtime import default_floats
 from exact8.runtime.stopping import current_flag, raise_if_set
 
@@ -83,6 +83,20 @@ class Engine:
             feeds, self._whole if wanted is None else self._selection(frozenset(names)), timeline
         )
         return [self._own(name, arrays, fresh) for name in names]
+
+    def repeater(self, feeds: Mapping[str, Array]) -> Repeater | None:
+        """For all outputs, if one native call computes them whatever the feeds come to hold."""
+        if len(self._whole) != 1:
+            return None
+        variants, segment = self._whole[0], self._whole[0].segment
+        if segment.host_calls or segment.value_inputs or not segment.calls or not feeds.keys() >= {*segment.inputs}:
+            return None
+        inputs = [feeds[name] for name in segment.inputs]
+        variant, bound = variants.bind(Example(tuple((array.dtype, array.shape) for array in inputs), ()))
+        if not variant.computed.keys() >= {*self._names} or (found := bound.repeater(inputs)) is None:
+            return None
+        arrays = dict(zip(variant.computed, found.outputs, strict=True))
+        return Repeater(found.run, [arrays[name] for name in self._names])
 
     def _own(self, name: str, arrays: Mapping[str, Array], fresh: set[str]) -> Array:
         if name in fresh:

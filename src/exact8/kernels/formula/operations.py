@@ -1,4 +1,4 @@
-"""The general elementwise operations. Importing this module registers them, with the fixed-point and transcendental ones.
+"""The general elementwise operations. Importing this module registers them, and the special ones too.
 
 Each is defined for every input. Booleans are bytes: results are 0 or 1, and any input but 0 is true.
 """

@@ -61,15 +61,17 @@ def _clamped(low: float, high: float) -> tuple[_OnFloats, _OnSteps]:
     def on_steps(steps: Array, operation: Operation) -> Array:
         source, output = operation.input(), operation.output
         if operation.is_micro and high == 6:  # It takes the two quantizations for one.
-            return np.clip(steps + source.zero_point, *code_bounds(source, low, high))
-        return np.clip(_ratio(operation).times(steps) + output.zero_point, *code_bounds(output, low, high))
+            return np.asarray(steps + source.zero_point).clip(*code_bounds(source, low, high))
+        return np.asarray(_ratio(operation).times(steps) + output.zero_point).clip(*code_bounds(output, low, high))
 
     return lambda x, _: quantized.clamp(x, low, high), on_steps
 
 
 def _leaky(steps: Array, operation: Operation) -> Array:
     slope = Multiplier.of(operation.input().scale * np.float32(operation.option("alpha")) / operation.output.scale)
-    return np.asarray(np.where(steps < 0, slope.times(steps), _ratio(operation).times(steps)) + operation.output.zero_point)
+    return np.asarray(
+        np.where(steps < 0, slope.times(steps), _ratio(operation).times(steps)) + operation.output.zero_point
+    )
 
 
 def _squashed(real: Callable[[np.float32], float], fixed: Callable[[Array, int, int], Array], places: int) -> _OnSteps:
@@ -151,8 +153,12 @@ def parametric_relu(x: Tensor, slope: Tensor, *, operation: Operation) -> Tensor
     (source, alpha), output = map(operation.input, (0, 1)), operation.output
     wide = np.float64 if operation.is_micro else np.float32
     steps, scale = centred(x, source), wide(source.scale)
-    below = rescaled(steps * centred(slope, alpha), Multiplier.of(scale * alpha.scale / output.scale), output.zero_point)
-    return narrowed(where_less(steps, 0, below, rescaled(steps, Multiplier.of(scale / output.scale), output.zero_point)), output)
+    below = rescaled(
+        steps * centred(slope, alpha), Multiplier.of(scale * alpha.scale / output.scale), output.zero_point
+    )
+    return narrowed(
+        where_less(steps, 0, below, rescaled(steps, Multiplier.of(scale / output.scale), output.zero_point)), output
+    )
 
 
 @builtin("QUANTIZE", types=(*REAL, "int16"), elementwise=True)

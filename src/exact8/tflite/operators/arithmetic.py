@@ -38,7 +38,9 @@ def add(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
         return activated(apply(name, a, b), operation)
     unit = _twice_the_larger_scale(operation)
     total = apply(name, *_on_one_scale(a, b, operation, _SUM_HEADROOM, unit))
-    return requantized(total, Multiplier.of(unit / (2**_SUM_HEADROOM * float(operation.output.scale))), operation, 1 << 29)
+    return requantized(
+        total, Multiplier.of(unit / (2**_SUM_HEADROOM * float(operation.output.scale))), operation, 1 << 29
+    )
 
 
 @builtin("MUL", types=NUMBERS, elementwise=True)

@@ -6,11 +6,10 @@ import math
 
 from exact8.graph.operators.convolutions import convolve_transposed
 from exact8.graph.operators.quantization import sums_of_codes
-from exact8.graph.tracing import movement
 from exact8.graph.tracing.convolution import convolution, integer_convolution
 from exact8.graph.tracing.products import IntegerOperand
 from exact8.graph.tracing.quantized import Dequantized
-from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, UINT8, Tensor, require
+from exact8.graph.tracing.tensor import FLOAT32, INT8, INT32, Tensor, require
 from exact8.graph.tracing.windows import channels_first, slides_of, window_of, with_channels_last
 from exact8.kernels.conv.window import Slide, Window
 from exact8.numerics import Array, Shape
@@ -44,14 +43,18 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, operatio
     channels, groups = filters.shape[0], x.shape[3] // filters.shape[1]
     bias = bias_of(bias, channels, FLOAT32 if x.dtype == FLOAT32 else INT32)
     if weights.dtype == FLOAT32:
-        return activated(with_channels_last(lambda image: convolution(image, filters, bias, window, groups), x), operation)
+        return activated(
+            with_channels_last(lambda image: convolution(image, filters, bias, window, groups), x), operation
+        )
     if x.dtype == FLOAT32:
         y = _hybrid(x, filters, declared.along(axis)[0], window, groups, is_depthwise=bool(axis))
         return activated(y if bias is None else y + bias, operation)
 
     require(x.dtype, weights)
     source, codes = operation.input(), weights_operand(filters, declared, axis)
-    sums = with_channels_last(lambda image: integer_convolution(operand(image, source), codes, window, groups, known_part(bias)), x)
+    sums = with_channels_last(
+        lambda image: integer_convolution(operand(image, source), codes, window, groups, known_part(bias)), x
+    )
     by = ratios(operation, source, declared.scales, is_narrow=False)
     return requantized(plus_the_rest(sums, bias), by, operation, bound_on_sums(math.prod(filters.shape[1:]), bias))
 
@@ -64,20 +67,29 @@ def _hybrid(x: Tensor, filters: Tensor, scales: Array, window: Window, groups: i
     weights = IntegerOperand(filters, Tensor.constant(0, INT8))
 
     def sums(images: Tensor, zero_point: Tensor) -> Tensor:
-        return with_channels_last(lambda each: integer_convolution(IntegerOperand(each, zero_point), weights, window, groups), images)
+        return with_channels_last(
+            lambda each: integer_convolution(IntegerOperand(each, zero_point), weights, window, groups), images
+        )
 
     if not is_asymmetric:
-        return sums(codes, rows.zero_points).to(FLOAT32) * (image_scales * scales[0])
-    parts = [
-        sums(codes.along(0, one), rows.zero_points.along(0, one).reshape(())).to(FLOAT32) * scales * image_scales.along(0, one)
-        for one in (slice(image, image + 1) for image in range(x.shape[0]))
-    ]
-    return parts[0] if len(parts) == 1 else movement.concatenate(parts, 0)
+        return sums(codes, rows.zero_points).to(FLOAT32) * (image_scales * scales[:1])
+    if x.shape[0] == 1:
+        return sums(codes, rows.zero_points.reshape(())).to(FLOAT32) * scales * image_scales
+    # A convolution has one zero point, so each image's own is taken off afterwards, for the taps that are not padding.
+    zero, ones = weights.zero_point, Tensor.constant(1, INT8).broadcast_to((1, *x.shape[1:]))
+    offsets = sums(ones, zero) * rows.zero_points.to(INT32).reshape(image_scales.shape)
+    return (sums(codes, zero) - offsets).to(FLOAT32) * scales * image_scales
 
 
 @builtin("TRANSPOSE_CONV", types=REAL, position=2)
 def transposed(shape: Array, weights: Tensor, x: Tensor, bias: Tensor | None = None, *, operation: Operation) -> Tensor:
-    if shape.shape != (4,) or shape.dtype.kind != "i" or shape.min() < 0 or (x.rank, weights.rank) != (4, 4) or x.shape[3] != weights.shape[3]:
+    if (
+        shape.shape != (4,)
+        or shape.dtype.kind != "i"
+        or shape.min() < 0
+        or (x.rank, weights.rank) != (4, 4)
+        or x.shape[3] != weights.shape[3]
+    ):
         raise ValueError(f"weights of shape {weights.shape} do not lead from {x.shape} to the shape {shape.tolist()}")
     slides, sides = slides_for(tuple(shape.tolist()), weights.shape[1:3], operation), shape.tolist()[1:3]
     source, declared, images = operation.input(2), operation.input(1), channels_first(x)
@@ -89,6 +101,11 @@ def transposed(shape: Array, weights: Tensor, x: Tensor, bias: Tensor | None = N
         return activated(convolve_transposed(images, filters, bias, slides, sides).transpose(to_last), operation)
     require(x.dtype, weights)
     one = Tensor.constant(1, FLOAT32)
-    inputs, taps = (Dequantized(codes, one, zero_point) for codes, zero_point in (operand(images, source), weights_operand(filters, declared, 0)))
+    inputs, taps = (
+        Dequantized(codes, one, zero_point)
+        for codes, zero_point in (operand(images, source), weights_operand(filters, declared, 0))
+    )
     sums = convolve_transposed(inputs, taps, None, slides, sides, 1, sums_of_codes, INT32).transpose(to_last)
-    return requantized(sums if bias is None else sums + bias, ratios(operation, source, declared.scales, is_narrow=False), operation)
+    return requantized(
+        sums if bias is None else sums + bias, ratios(operation, source, declared.scales, is_narrow=False), operation
+    )

@@ -25,10 +25,14 @@ def operand(codes: Tensor, declared: Declaration) -> IntegerOperand:
 def weights_operand(codes: Tensor, declared: Declaration, axis: int) -> IntegerOperand:
     """Weights with a scale for each channel count as symmetric, whatever the file says."""
     declared.along(axis)
-    return operand(codes, declared) if declared.scales.size == 1 else IntegerOperand(codes, Tensor.constant(0, codes.dtype))
+    return (
+        operand(codes, declared)
+        if declared.scales.size == 1
+        else IntegerOperand(codes, Tensor.constant(0, codes.dtype))
+    )
 
 
-def bias_of(bias: Tensor | None, channels: int, dtype: np.dtype) -> Tensor | None:  # type: ignore[type-arg]
+def bias_of(bias: Tensor | None, channels: int, dtype: np.dtype) -> Tensor | None:
     if bias is not None and (bias.dtype, bias.size) != (dtype, channels):
         raise ValueError(f"its bias is {bias.dtype} of shape {bias.shape}, and must be {channels} of {dtype}")
     return bias and bias.reshape((channels,))
@@ -55,7 +59,9 @@ def ratios(operation: Operation, source: Declaration, scales: Array, *, is_narro
 
 def hybrid_product(x: Tensor, weights: Tensor, scales: Array, *, is_asymmetric: bool) -> Tensor:
     codes, row_scales, zero_points = quantize_rows(x, is_asymmetric=is_asymmetric)
-    sums = integer_matmul(IntegerOperand(codes, zero_points), IntegerOperand(weights, Tensor.constant(0, weights.dtype)))
+    sums = integer_matmul(
+        IntegerOperand(codes, zero_points), IntegerOperand(weights, Tensor.constant(0, weights.dtype))
+    )
     return sums.to(FLOAT32) * (row_scales * scales[0]) if scales.size == 1 else sums.to(FLOAT32) * row_scales * scales
 
 
@@ -66,7 +72,12 @@ def _shuffled(operation: Operation) -> str | None:
 @builtin("FULLY_CONNECTED", types=REAL, lacks=_shuffled)
 def fully_connected(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, operation: Operation) -> Tensor:
     keeps_axes = operation.option("keep_num_dims")
-    if weights.rank != 2 or not weights.size or x.size % weights.shape[1] or (keeps_axes and x.shape[-1:] != weights.shape[1:]):
+    if (
+        weights.rank != 2
+        or not weights.size
+        or x.size % weights.shape[1]
+        or (keeps_axes and x.shape[-1:] != weights.shape[1:])
+    ):
         raise ValueError(f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
     (channels, depth), declared = weights.shape, operation.input(1)
     if not keeps_axes:
@@ -100,10 +111,16 @@ def batch_matmul(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
     left, right = map(operation.input, (0, 1))
     if a.dtype == FLOAT32 and b.dtype != FLOAT32:
         matrices, scales = arranged(signed_weights(b, right), "adj_y"), np.array([right.scale])
-        return hybrid_product(arranged(a, "adj_x"), matrices, scales, is_asymmetric=operation.option("asymmetric_quantize_inputs"))
+        return hybrid_product(
+            arranged(a, "adj_x"), matrices, scales, is_asymmetric=operation.option("asymmetric_quantize_inputs")
+        )
     require(a.dtype, b)
     a, b = arranged(a, "adj_x"), arranged(b, "adj_y")
     if a.dtype == FLOAT32:
         return matmul(a, b)
     sums = integer_matmul(operand(a, left), operand(b, right))
-    return sums if operation.output.dtype == INT32 else requantized(sums, ratios(operation, left, right.scales, is_narrow=True), operation)
+    return (
+        sums
+        if operation.output.dtype == INT32
+        else requantized(sums, ratios(operation, left, right.scales, is_narrow=True), operation)
+    )

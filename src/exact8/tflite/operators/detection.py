@@ -20,13 +20,17 @@ _exp = np.vectorize(lambda x: math.exp(min(x, 700)), otypes=[np.float64])
 @builtin("custom TFLite_Detection_PostProcess", types=REAL, host=True)
 def post_process(encodings: Array, scores: Array, anchors: Array, *, operation: Operation) -> list[Array]:
     """Boxes as [top, left, bottom, right], their classes and scores, and their number. Unused places hold zeros."""
-    classes, most, per_box = (int(operation.option(name)) for name in ("num_classes", "max_detections", "max_classes_per_detection"))
+    classes, most, per_box = (
+        int(operation.option(name)) for name in ("num_classes", "max_detections", "max_classes_per_detection")
+    )
     count, is_regular = len(anchors) if anchors.ndim == 2 else -1, operation.option("use_regular_nms")
     fits = encodings.shape[:-1] == scores.shape[:-1] == (1, count) and anchors.shape[1] == 4 <= encodings.shape[2]
     if not fits or not 0 <= scores.shape[2] - classes <= 1 or min(classes, per_box) < 1 or most < 0:
         raise ValueError(f"shapes {encodings.shape}, {scores.shape} and {anchors.shape} do not fit its options")
     check_size(FLOAT32, (most * per_box, 6))
-    encodings, scores, anchors = (_real(each, operation.input(at)) for at, each in enumerate((encodings, scores, anchors)))
+    encodings, scores, anchors = (
+        _real(each, operation.input(at)) for at, each in enumerate((encodings, scores, anchors))
+    )
     scores, limit = scores[0, :, -classes:], int(operation.option("detections_per_class", 100)) if is_regular else most
 
     def suppressed(of_boxes: Array) -> list[int]:
@@ -56,7 +60,7 @@ def _real(values: Array, declared: Declaration) -> Array:
 
 
 def _decoded(encodings: Array, anchors: Array, operation: Operation) -> Array:
-    scales = np.float32([operation.option(f"{axis}_scale") for axis in "yxhw"])
+    scales = np.array([operation.option(f"{axis}_scale") for axis in "yxhw"], np.float32)
     offsets, anchors = encodings.astype(np.float64) / scales, anchors.astype(np.float64)
     centres = (offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(FLOAT32)
     halves = (0.5 * _exp(offsets[:, 2:]) * anchors[:, 2:]).astype(FLOAT32)

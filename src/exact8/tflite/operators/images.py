@@ -71,7 +71,9 @@ def resize_nearest(x: Tensor, size: Array, *, operation: Operation) -> Tensor:
 def resize_bilinear(x: Tensor, size: Array, *, operation: Operation) -> Tensor:
     """int8 has weights of 10 bits. uint8 goes through float32, and its four products are added in order."""
     is_fixed = x.dtype == np.int8
-    (above, below, down), (left, right, across) = (_neighbours(old, new, operation, is_fixed) for _, old, new in _new_sides(x, size))
+    (above, below, down), (left, right, across) = (
+        _neighbours(old, new, operation, is_fixed) for _, old, new in _new_sides(x, size)
+    )
     (batch, height, _, channels), wide = x.shape, INT32 if is_fixed else FLOAT32
     one = wide.type(1 << _WEIGHT_BITS if is_fixed else 1)
     # Whole lines are one axis, so that few channels still fill the vectors.
@@ -107,6 +109,6 @@ def _neighbours(old: int, new: int, operation: Operation, is_fixed: bool) -> tup
         before, after = np.clip(places // unit, 0, old - 1), np.clip((places + unit - 1) // unit, 0, old - 1)
         return before, after, (places - before * unit).astype(INT32)
     half = np.float32(0.5 * is_centred)
-    places = (np.arange(new, dtype=np.float32) + half) * _step(old, new, operation) - half
-    before, after = (np.clip(each(places), 0, old - 1) for each in (np.floor, np.ceil))
-    return before.astype(INT64), after.astype(INT64), places - before
+    positions = (np.arange(new, dtype=np.float32) + half) * _step(old, new, operation) - half
+    before, after = (np.clip(each(positions), 0, old - 1) for each in (np.floor, np.ceil))
+    return before.astype(INT64), after.astype(INT64), positions - before

@@ -65,25 +65,43 @@ def lstm(x: Tensor, *others: Tensor | None, operation: Operation) -> list[Tensor
     biases = [bias_of(inputs[at], units, FLOAT32 if x.dtype == FLOAT32 else INT32) for at in _BIASES]
     if any(each is None or each.value is None for each in biases):
         raise ValueError("its biases must be constant")
-    bias = Tensor.constant(np.concatenate([each.value for each in biases if each and each.value is not None]), is_static=True)
+    bias = Tensor.constant(
+        np.concatenate([each.value for each in biases if each and each.value is not None]), is_static=True
+    )
     require(x.dtype, hidden)
     require(FLOAT32 if x.dtype == FLOAT32 else _INT16, cell)
     advance = (_in_floats if x.dtype == FLOAT32 else _in_integers)(x, *weights, bias, operation)
     cells, outputs = recur(steps, [_for_batch(each, batch, units) for each in (cell, hidden)], advance)
-    y, last = outputs.along(0, slice(1, None)), [each.along(0, slice(steps, None)).reshape((batch, units)) for each in (outputs, cells)]
+    y, last = (
+        outputs.along(0, slice(1, None)),
+        [each.along(0, slice(steps, None)).reshape((batch, units)) for each in (outputs, cells)],
+    )
     return [y if is_time_major else y.transpose((1, 0, 2)), *last]
 
 
 def _for_batch(state: Tensor, batch: int, units: int) -> Tensor:
     """The file's states are for its own batch. One row serves any."""
-    return state.reshape((1, units)).broadcast_to((batch, units)) if state.size == units else state.reshape((batch, units))
+    return (
+        state.reshape((1, units)).broadcast_to((batch, units)) if state.size == units else state.reshape((batch, units))
+    )
 
 
 def _side_by_side(operation: Operation, places: Sequence[int], shape: tuple[int, int]) -> _Weights:
     gates = [operation.input(at) for at in places]
-    if len(values := [each.value for each in gates if each.value is not None and each.shape == shape and each.dtype == gates[0].dtype]) < 4:
+    if (
+        len(
+            values := [
+                each.value
+                for each in gates
+                if each.value is not None and each.shape == shape and each.dtype == gates[0].dtype
+            ]
+        )
+        < 4
+    ):
         raise ValueError(f"its gates' weights must be constants of one type and of shape {shape}")
-    matrix = Tensor.constant(Trace.current().remember(("gates", operation, places[0]), lambda: np.concatenate(values).T), is_static=True)
+    matrix = Tensor.constant(
+        Trace.current().remember(("gates", operation, places[0]), lambda: np.concatenate(values).T), is_static=True
+    )
     if matrix.dtype == FLOAT32:
         return _Weights(matrix, np.zeros(0))
     return _Weights(signed_weights(matrix, gates[0]), np.repeat([each.scale for each in gates], shape[0]))
@@ -132,12 +150,18 @@ def _in_integers(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor
         require(INT8, weights.matrix)
         matrix = IntegerOperand(weights.matrix, Tensor.constant(0, INT8))
         sums = integer_matmul(operand(codes, declared), matrix, 0 if is_state else known_part(bias))
-        steps = rescaled(sums, Multiplier.of((weights.scales * declared.scale).astype(np.float64) / _GATE_STEP), bound=1 << 31)
+        steps = rescaled(
+            sums, Multiplier.of((weights.scales * declared.scale).astype(np.float64) / _GATE_STEP), bound=1 << 31
+        )
         return _saturated(steps) if is_micro or not is_state else steps
 
     def shifted(values: Tensor, places: int) -> Tensor:
         """Micro takes a power of two for any other multiplier, and so rounds twice."""
-        return _saturated(rescaled(values, Multiplier.of(2.0**-places))) if is_micro else halved(values, places).to(_INT16).to(INT32)
+        return (
+            _saturated(rescaled(values, Multiplier.of(2.0**-places)))
+            if is_micro
+            else halved(values, places).to(_INT16).to(INT32)
+        )
 
     def curve(values: Tensor, whole_bits: int | None = None) -> Tensor:
         return values.to(_INT16).looked_up(_table(whole_bits, is_micro)).to(INT32)

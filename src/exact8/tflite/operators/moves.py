@@ -32,7 +32,8 @@ def single(name: str, value: Array) -> int:
 def _integers(name: str, values: Sizes, *shape: int) -> Sizes:
     """Open sizes stay as they are."""
     if values.dtype.kind not in "iO" or (shape and values.shape != shape):
-        raise ValueError(f"its {name} must be integers{f' of shape {shape}' * bool(shape)}, not {values.dtype} of shape {values.shape}")
+        wanted = f"integers of shape {shape}" if shape else "integers"
+        raise ValueError(f"its {name} must be {wanted}, not {values.dtype} of shape {values.shape}")
     return values if values.dtype.kind == "O" else values.astype(INT64)
 
 
@@ -91,7 +92,9 @@ def tile(x: Tensor, repeats: Sizes, *, operation: Operation) -> Tensor:
 
 @builtin("TRANSPOSE", types=ANY)
 def transpose(x: Tensor, order: Array, *, operation: Operation) -> Tensor:
-    return shapes.transpose(x, perm=[normalize_axis(axis, x.rank) for axis in _integers("order", order, x.rank).tolist()])
+    return shapes.transpose(
+        x, perm=[normalize_axis(axis, x.rank) for axis in _integers("order", order, x.rank).tolist()]
+    )
 
 
 @builtin("REVERSE_V2", types=ANY)
@@ -109,7 +112,11 @@ def concatenate(first: Tensor, *others: Tensor, operation: Operation) -> Tensor:
 
 def _as_output(x: Tensor, source: Declaration, output: Declaration) -> Tensor:
     """uint8 may have other scales than the result."""
-    if x.dtype != UINT8 or not output.scales.size or (source.scale, source.zero_point) == (output.scale, output.zero_point):
+    if (
+        x.dtype != UINT8
+        or not output.scales.size
+        or (source.scale, source.zero_point) == (output.scale, output.zero_point)
+    ):
         return x
     ratio = source.scale * (1 / output.scale)
     codes = half_away(every_code(source).astype(FLOAT32) * ratio + np.float32(-source.zero_point) * ratio)
@@ -148,7 +155,9 @@ def split_unevenly(x: Tensor, sizes: Array, axis: Array, *, operation: Operation
 @builtin("SLICE", types=ANY)
 def slice_(x: Tensor, begin: Sizes, size: Sizes, *, operation: Operation) -> Tensor:
     parts = []
-    for start, count, length in zip(*(_integers(*each, x.rank).tolist() for each in (("begin", begin), ("size", size))), x.shape, strict=True):
+    for start, count, length in zip(
+        *(_integers(*each, x.rank).tolist() for each in (("begin", begin), ("size", size))), x.shape, strict=True
+    ):
         parts.append(slice(start, end := length if count == -1 else start + count))
         if not 0 <= start <= end <= length:
             raise ValueError(f"an axis of length {length} has no {count} elements from {start} on")
@@ -162,7 +171,15 @@ def strided_slice(x: Tensor, begin: Sizes, end: Sizes, strides: Array, *, operat
     def is_set(mask: str, at: int) -> bool:
         return bool(operation.option(f"{mask}_mask") >> at & 1)
 
-    entries = list(zip(*(_integers(*each, strides.size).tolist() for each in (("begin", begin), ("end", end), ("strides", strides))), strict=True))
+    entries = list(
+        zip(
+            *(
+                _integers(*each, strides.size).tolist()
+                for each in (("begin", begin), ("end", end), ("strides", strides))
+            ),
+            strict=True,
+        )
+    )
     later = sum(not is_set("new_axis", at) and not is_set("ellipsis", at) for at in range(len(entries)))
     axis = 0
     for at, (start, stop, step) in enumerate(entries):
@@ -211,7 +228,12 @@ def gather(x: Tensor, indices: Tensor, *, operation: Operation) -> Tensor:
     between, own = axis - batches, indices.rank - batches
     moved = x.transpose((*range(batches), axis, *range(batches, axis), *range(axis + 1, x.rank)))
     y = indexing.gather_nd(moved, indices.to(INT64).reshape((*indices.shape, 1)), batch_dims=batches)
-    blocks = range(batches), range(indices.rank, indices.rank + between), range(batches, batches + own), range(indices.rank + between, y.rank)
+    blocks = (
+        range(batches),
+        range(indices.rank, indices.rank + between),
+        range(batches, batches + own),
+        range(indices.rank + between, y.rank),
+    )
     return y.transpose(list(itertools.chain(*blocks)))
 
 

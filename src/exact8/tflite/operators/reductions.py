@@ -17,7 +17,7 @@ from .. import integers
 from ..integers import Multiplier
 from ..model import CODES, Operation
 from .moves import single
-from .stages import centred, halved, narrowed, rescaled, where_less
+from .stages import halved, narrowed, rescaled, where_less
 from .table import FLOAT, INDICES, NUMBERS, REAL, builtin
 
 _REDUCTIONS = {
@@ -39,7 +39,11 @@ def reduced(x: Tensor, axes: Array, *, operation: Operation) -> Tensor:
         y = _sums_as_codes(y, int(count), operation)
     elif operation.code == "MEAN":
         y = y / Tensor.constant(count, np.int64).to(y.dtype)
-    return y if operation.option("keep_dims") else y.reshape(tuple(n for axis, n in enumerate(y.shape) if axis not in along))
+    return (
+        y
+        if operation.option("keep_dims")
+        else y.reshape(tuple(n for axis, n in enumerate(y.shape) if axis not in along))
+    )
 
 
 def _sums_as_codes(sums: Tensor, count: int, operation: Operation) -> Tensor:

@@ -26,7 +26,7 @@ def fused_bounds(operation: Operation) -> tuple[float, float]:
 
 def code_bounds(output: Declaration, low: float, high: float) -> tuple[int, int]:
     """The codes of these reals, or the type's limits."""
-    codes = np.clip(half_away(np.float32([low, high]) / output.scale) + output.zero_point, *output.limits)
+    codes = np.clip(half_away(np.array([low, high], np.float32) / output.scale) + output.zero_point, *output.limits)
     return int(codes[0]), int(codes[1])
 
 
@@ -43,7 +43,9 @@ def centred(x: Tensor, declared: Declaration) -> Tensor:
     return x.to(INT32) - declared.zero_point if declared.zero_point else x.to(INT32)
 
 
-def rescaled(x: Tensor, by: Multiplier, zero_point: int = 0, *, may_lose_negatives: bool = False, bound: int = 1 << 30) -> Tensor:
+def rescaled(
+    x: Tensor, by: Multiplier, zero_point: int = 0, *, may_lose_negatives: bool = False, bound: int = 1 << 30
+) -> Tensor:
     """As `by.times(x) + zero_point`, for int32 of at most `bound`.
 
     If results under the zero point will be clamped to it, they may be one too high.
@@ -52,7 +54,11 @@ def rescaled(x: Tensor, by: Multiplier, zero_point: int = 0, *, may_lose_negativ
     if (by.exponent > 0).any():
         x = x * (1 << np.maximum(by.exponent, 0)).astype(np.int32)
     # A multiplier of zero gives zero at any shift.
-    if ((right > 0) | (by.fraction == 0)).all() and (bound <= 1 << 30 or (right != 1).all()) and (by.exponent <= 0).all():
+    if (
+        ((right > 0) | (by.fraction == 0)).all()
+        and (bound <= 1 << 30 or (right != 1).all())
+        and (by.exponent <= 0).all()
+    ):
         operation = "rescale_half_up" if may_lose_negatives else "rescale_half_away"
         return apply(operation, x, by.fraction, np.maximum(right - 1, 0), 2 * zero_point + 1)
     result = apply("high_product", x, by.fraction)

@@ -34,7 +34,7 @@ def builtin(
     *codes: str, types: Collection[str], position: int = 0, lacks: Callable[[Operation], str | None] | None = None,
     **traits: Any,
 ) -> Callable[[Definition], Definition]:  # fmt: skip
-    """`types` are those of the input at `position`. `lacks` names anything else of an operation that is not supported."""
+    """`types` are those of the input at `position`. `lacks` names whatever else of an operation is unsupported."""
 
     def register(function: Definition) -> Definition:
         @functools.wraps(function)
