@@ -142,9 +142,8 @@ class Interpreter:
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
         """The key may be left out if there is one signature."""
         signatures = self._model.signatures
-        if (
-            key := next(iter(signatures)) if signature_key is None and len(signatures) == 1 else signature_key
-        ) is None or key not in signatures:
+        key = next(iter(signatures)) if signature_key is None and len(signatures) == 1 else signature_key
+        if key is None or key not in signatures:
             raise ValueError(f"signature_key must be one of {listed(signatures)}, not {signature_key!r}")
         return SignatureRunner(signatures[key], self._tensors[signatures[key].subgraph])
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from exact8.graph.allocation import reports_failed_allocations
-from exact8.graph.model import Graph, Port, quoted
+from exact8.graph.model import Graph, ModelError, Port, quoted
 from exact8.graph.running.engine import Engine
 from exact8.numerics import Array, Shape, with_plain_booleans
 from exact8.plan.memory import check_size
@@ -76,7 +76,10 @@ class Tensors:
         if self._is_allocated:
             return
         for tensor, shape in self._shapes.items():
-            check_size(tensor.dtype, shape)
+            try:
+                check_size(tensor.dtype, shape)
+            except ValueError as error:
+                raise ModelError(f"input {quoted(tensor.name)}: {error}") from None
         self._arrays = {tensor: np.zeros(shape, tensor.dtype) for tensor, shape in self._shapes.items()}
         if (ports := self._input_ports()) != self._ports:
             earlier, self._ports = self._ports, ports

@@ -82,7 +82,8 @@ class DepthwiseWeights(CentredWeights):
     @functools.cached_property
     def _blocks(self) -> _Blocks:
         lanes, (height, across, channels) = self.isa.lanes, self.packed.shape
-        width = 2 * lanes if channels >= 2 * lanes else max(lanes, 8)  # Half a vector is still faster than gathering.
+        # A part of a vector is still faster than gathering.
+        width = next((each for each in (2 * lanes, lanes) if channels >= each >= 8), 8)
         centred = np.zeros((round_up(height * across, 2), channels), np.int16)
         centred[: height * across] = self.packed.reshape(-1, channels)
         starts = np.minimum(np.arange(0, channels, width), max(channels - width, 0))

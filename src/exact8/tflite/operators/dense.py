@@ -57,8 +57,10 @@ def ratios(operation: Operation, source: Declaration, scales: Array, *, is_narro
     return Multiplier.of(np.squeeze(product.astype(np.float64) / float(operation.output.scale)))
 
 
-def hybrid_product(x: Tensor, weights: Tensor, scales: Array, *, is_asymmetric: bool) -> Tensor:
-    codes, row_scales, zero_points = quantize_rows(x, is_asymmetric=is_asymmetric)
+def hybrid_product(
+    x: Tensor, weights: Tensor, scales: Array, *, is_asymmetric: bool, is_recurrent: bool = False
+) -> Tensor:
+    codes, row_scales, zero_points = quantize_rows(x, is_asymmetric=is_asymmetric, is_recurrent=is_recurrent)
     sums = integer_matmul(
         IntegerOperand(codes, zero_points), IntegerOperand(weights, Tensor.constant(0, weights.dtype))
     )

@@ -21,14 +21,26 @@ class QuantizedRows(NamedTuple):
     zero_points: Tensor
 
 
-def quantize_rows(x: Tensor, *, is_asymmetric: bool) -> QuantizedRows:
+def quantize_rows(x: Tensor, *, is_asymmetric: bool, is_recurrent: bool = False) -> QuantizedRows:
     if is_asymmetric:
         return _over_their_range(x)
+    if is_recurrent:
+        return _symmetrically_in_formulas(x)
     trace = Trace.current()
     values, codes, scales = x.dense(), trace.allocate(INT8, x.shape), trace.allocate(FLOAT32, (*x.shape[:-1], 1))
     if x.size:
         trace.add(RowQuantization(values, codes.ref, scales))
     return QuantizedRows(Tensor.of(codes), Tensor.of(scales), Tensor.constant(0, INT8))
+
+
+def _symmetrically_in_formulas(x: Tensor) -> QuantizedRows:
+    """A recurrence cannot hold the kernel that does this."""
+    x.settle()
+    largest = reduce(apply("absolute", x), [x.rank - 1], Reduction.MAX)
+    largest = apply("where", apply("equal", largest, 0, dtype=BOOL), 127, largest, mixed=True)
+    largest.settle()
+    steps = apply("nearest_away", apply("clamp", x * (127 / largest), -127, 127), dtype=INT32)
+    return QuantizedRows(apply("saturate", steps, dtype=INT8), largest / 127, Tensor.constant(0, INT8))
 
 
 def _over_their_range(x: Tensor) -> QuantizedRows:

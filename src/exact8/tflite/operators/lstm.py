@@ -88,16 +88,8 @@ def _for_batch(state: Tensor, batch: int, units: int) -> Tensor:
 
 def _side_by_side(operation: Operation, places: Sequence[int], shape: tuple[int, int]) -> _Weights:
     gates = [operation.input(at) for at in places]
-    if (
-        len(
-            values := [
-                each.value
-                for each in gates
-                if each.value is not None and each.shape == shape and each.dtype == gates[0].dtype
-            ]
-        )
-        < 4
-    ):
+    fitting = [each for each in gates if (each.shape, each.dtype) == (shape, gates[0].dtype)]
+    if len(values := [each.value for each in fitting if each.value is not None]) < len(gates):
         raise ValueError(f"its gates' weights must be constants of one type and of shape {shape}")
     matrix = Tensor.constant(
         Trace.current().remember(("gates", operation, places[0]), lambda: np.concatenate(values).T), is_static=True
@@ -116,7 +108,8 @@ def _in_floats(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor, 
     def product(rows: Tensor, weights: _Weights) -> Tensor:
         if weights.matrix.dtype == FLOAT32:
             return matmul(rows, weights.matrix)
-        return hybrid_product(rows, *weights, is_asymmetric=operation.option("asymmetric_quantize_inputs"))
+        is_asymmetric = operation.option("asymmetric_quantize_inputs")
+        return hybrid_product(rows, *weights, is_asymmetric=is_asymmetric, is_recurrent=weights is of_state)
 
     def squashed(values: Tensor) -> Tensor:
         is_tanh = operation.option("fused_activation_function") == TANH
