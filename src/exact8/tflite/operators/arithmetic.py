@@ -10,7 +10,7 @@ from exact8.graph.operators import elementwise
 from exact8.graph.tracing.tensor import BOOL, FLOAT32, Tensor, apply, require
 
 from ..integers import Multiplier
-from ..model import CODES, Operation
+from ..model import CODES, Declaration, Operation
 from .stages import activated, centred, requantized, rescaled
 from .table import ANY, FLOAT, INDICES, NUMBERS, builtin
 
@@ -21,10 +21,13 @@ _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_
 def _on_one_scale(a: Tensor, b: Tensor, operation: Operation, headroom: int, unit: float) -> list[Tensor]:
     """In steps of `unit / 2^headroom`."""
     require(a.dtype, b)
-    return [
-        rescaled(centred(x, declared) * (1 << headroom), Multiplier.of(float(declared.scale) / unit))
-        for x, declared in ((a, operation.input(0)), (b, operation.input(1)))
-    ]
+
+    def steps(x: Tensor, declared: Declaration) -> Tensor:
+        if (ratio := float(declared.scale) / unit) == 0.5:  # The usual case for one of the two, and exact.
+            return centred(x, declared) * (1 << headroom - 1)
+        return rescaled(centred(x, declared) * (1 << headroom), Multiplier.of(ratio))
+
+    return [steps(a, operation.input(0)), steps(b, operation.input(1))]
 
 
 def _twice_the_larger_scale(operation: Operation) -> float:

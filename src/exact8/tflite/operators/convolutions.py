@@ -17,6 +17,7 @@ from exact8.numerics import Array, Shape
 from ..model import Operation
 from .dense import bias_of, bound_on_sums, known_part, operand, plus_the_rest, ratios, weights_operand
 from .hybrid import quantize_rows, signed_weights
+from .lifting import is_worth_lifting, lifted
 from .stages import activated, requantized
 from .table import REAL, builtin
 
@@ -52,8 +53,11 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, operatio
 
     require(x.dtype, weights)
     source, codes = operation.input(), weights_operand(filters, declared, axis)
+    is_read_repeatedly = not axis and math.prod(window.taps) > 1
+    images, zero_point = operand(lifted(x) if is_read_repeatedly and is_worth_lifting(x.dtype) else x, source)
     sums = with_channels_last(
-        lambda image: integer_convolution(operand(image, source), codes, window, groups, known_part(bias)), x
+        lambda each: integer_convolution(IntegerOperand(each, zero_point), codes, window, groups, known_part(bias)),
+        images,
     )
     by = ratios(operation, source, declared.scales, is_narrow=False)
     return requantized(plus_the_rest(sums, bias), by, operation, bound_on_sums(math.prod(filters.shape[1:]), bias))

@@ -14,12 +14,13 @@ from exact8.numerics import INT32_MAX, Array
 from ..integers import Multiplier
 from ..model import Declaration, Operation
 from .hybrid import quantize_rows, signed_weights
-from .stages import activated, code_bounds, fused_bounds, requantized, rounded
+from .stages import activated, as_stored, code_bounds, fused_bounds, requantized, rounded
 from .table import FLOAT, REAL, builtin
 
 
 def operand(codes: Tensor, declared: Declaration) -> IntegerOperand:
-    return IntegerOperand(codes, Tensor.constant(declared.zero_point, codes.dtype, is_static=True))
+    codes, zero_point = as_stored(codes, declared)
+    return IntegerOperand(codes, Tensor.constant(zero_point, codes.dtype, is_static=True))
 
 
 def weights_operand(codes: Tensor, declared: Declaration, axis: int) -> IntegerOperand:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from exact8.graph.tracing import quantized
-from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, Tensor, apply
-from exact8.numerics import INT32_MAX, Array
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, UINT8, Tensor, apply
+from exact8.numerics import INT32_MAX, Array, DType
 
 from ..integers import Multiplier, half_away
 from ..model import CODES, Declaration, Operation
+from .lifting import LIFT, Lifted, is_worth_lifting
 
 _BOUNDS = {0: (-math.inf, math.inf), 1: (0, math.inf), 2: (-1, 1), 3: (0, 6)}
 TANH = 4
@@ -40,7 +41,13 @@ def activated(x: Tensor, operation: Operation) -> Tensor:
 
 
 def centred(x: Tensor, declared: Declaration) -> Tensor:
-    return x.to(INT32) - declared.zero_point if declared.zero_point else x.to(INT32)
+    codes, zero_point = as_stored(x, declared)
+    return codes.to(INT32) - zero_point if zero_point else codes.to(INT32)
+
+
+def as_stored(x: Tensor, declared: Declaration) -> tuple[Tensor, int]:
+    """Codes and their zero point."""
+    return (x.unsigned, declared.zero_point + LIFT) if isinstance(x, Lifted) else (x, declared.zero_point)
 
 
 def rescaled(
@@ -74,19 +81,24 @@ def halved(x: Tensor, times: Tensor | Array | int) -> Tensor:
 
 def narrowed(x: Tensor, output: Declaration, bounds: tuple[int, int] | None = None) -> Tensor:
     """From int32 to codes."""
-    (least, most), (low, high) = output.limits, bounds or output.limits
+    low, high = bounds or output.limits
     if output.dtype not in CODES:
         return apply("clamp", x, low, high).to(output.dtype)
-    x = apply("at_least", x, low) if low > least else x
-    return apply("saturate", apply("at_most", x, high) if high < most else x, dtype=output.dtype)
+    return _saturated(x, output.dtype, low, high)
+
+
+def _saturated(x: Tensor, dtype: DType, low: int, high: int) -> Tensor:
+    x = apply("at_least", x, low) if low > np.iinfo(dtype).min else x
+    return apply("saturate", apply("at_most", x, high) if high < np.iinfo(dtype).max else x, dtype=dtype)
 
 
 def requantized(x: Tensor, by: Multiplier, operation: Operation, bound: int = INT32_MAX) -> Tensor:
     """To the codes of its output, with its fused activation."""
     output = operation.output
     bounds = code_bounds(output, *fused_bounds(operation))
-    is_rectified = bounds[0] >= output.zero_point
-    return narrowed(rescaled(x, by, output.zero_point, may_lose_negatives=is_rectified, bound=bound), output, bounds)
+    lift = LIFT * is_worth_lifting(output.dtype)
+    y = rescaled(x, by, output.zero_point + lift, may_lose_negatives=bounds[0] >= output.zero_point, bound=bound)
+    return Lifted(_saturated(y, UINT8, bounds[0] + lift, bounds[1] + lift)) if lift else narrowed(y, output, bounds)
 
 
 def rounded(reals: Tensor, output: Declaration, bounds: tuple[int, int] | None = None) -> Tensor:
