@@ -75,8 +75,9 @@ def test_text_brings_the_tokenizer_and_its_settings(command, hub):
 def test_images_bring_their_processor(command, request, monkeypatch):
     client = pytest.importorskip("huggingface_hub")  # transformers imports more of it than the stand-in has.
     asked = request.getfixturevalue("hub")
-    monkeypatch.setattr(client, "hf_hub_download", sys.modules["huggingface_hub"].hf_hub_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+    download = sys.modules["huggingface_hub"].hf_hub_download
+    monkeypatch.setitem(sys.modules, "huggingface_hub", client)  # First, as the client imports its names on use.
+    monkeypatch.setattr(client, "hf_hub_download", download)
     Path("remote/preprocessor_config.json").write_text('{"size": 1}')
     Path("remote/config.json").write_text('{"model_type": "vit"}')
     Image.new("RGB", (9, 7), (255, 0, 255)).save("a.png")
