@@ -230,7 +230,7 @@ def _(c, code):
         least = np.iinfo(c.dtype).min
         result = {"LOGISTIC": (1 / 256, least), "TANH": (1 / 128, least + 128)}.get(code, result)
         source, low = (source[0], least) if low else source, None
-    options = {"LEAKY_RELU": {"alpha": c.pick(0.2, 0.01, 1.5)}, "GELU": {"approximate": c.pick(False, True)}}
+    options = {"LEAKY_RELU": {"alpha": c.pick(0.2, 0.01, 1.5, -0.5)}, "GELU": {"approximate": c.pick(False, True)}}
     c.op(code, [c.x([3, 700], source, low=low)], c.y(result), **options.get(code, {}))
 
 
@@ -422,3 +422,18 @@ def _(c, code, variant=None):
 def built(name, dtype, seed):
     CASES[name][0](model := Case(dtype, seed))
     return model
+
+
+def near_ties(name, dtype, seed):
+    """The ratio of its scales is a short fraction, but for a rounding. So the precision of that ratio shows."""
+    c = built(name, dtype, 3 * seed + 1)
+    _, inputs, (output, *_), *_ = c.operators[-1]
+    quantized = [c.tensors[at] for at in inputs if at >= 0 and c.tensors[at]["quantization"]][:2]
+    if quantized:
+        scales = [each["quantization"][0] for each in quantized]
+        scales[-1][:] = scales[-1][0] * 2 ** np.round(np.log2(scales[-1] / scales[-1][0]))
+        factors = [float(each[0]) for each in scales]
+        product = c.pick(*factors) if name in ("ADD", "SUB") else np.prod(factors)
+        result = c.tensors[output]["quantization"][0]
+        result[:] = product / (c.pick(0.625, 0.75, 0.875) * 2 ** np.round(np.log2(product / result)))
+    return c

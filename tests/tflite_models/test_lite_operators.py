@@ -69,6 +69,35 @@ def test_the_option_gives_micros_bits(name):
     assert compared >= 2
 
 
+@pytest.mark.parametrize("dtype", [I8, U8])
+@pytest.mark.parametrize("code", ["ADD", "SUB", "MUL"])
+def test_every_pair_of_codes(code, dtype):
+    codes = np.arange(256).astype(dtype)
+    for seed in range(30):
+        c = Case(dtype, seed)
+        operands = [c.x([256, 256]), c.x([256, 256])]
+        c.values = list(np.meshgrid(codes, codes))
+        c.op(code, operands, c.y(c.quantization(c.pick(0.08, 0.08, 0.3, 0.002, 9))), **c.activation())
+        check(c, seed)
+
+
+@pytest.mark.parametrize("dtype", [I8, U8])
+def test_a_residual_block_on_every_back_end(isa, dtype):
+    """Its sum is an output stage, whose other operand is the input or a second layer."""
+
+    def convolved(c, x, channels, taps):
+        weights, bias, y = c.parameters(x, [channels, taps, taps, channels])
+        return c.op("CONV_2D", [x, weights, bias], y, stride_h=1, stride_w=1, **c.activation())
+
+    for seed, channels in enumerate((16, 40, 8)):
+        c = Case(dtype, seed)
+        x = c.x([2, 7, 9, channels])
+        operands = [convolved(c, x, channels, 3), convolved(c, x, channels, 1) if seed % 2 else x]
+        scale = max(c.tensors[each]["quantization"][0] for each in operands)
+        c.op("ADD", operands, c.y(c.quantization(scale)), **c.activation())
+        check(c, seed)
+
+
 def test_a_hybrid_product_with_two_batch_axes_is_close_to_the_float_one():
     c = Case(F32, 0)
     weights = c.numbers([20, 9], I8)

@@ -161,6 +161,11 @@ class Isa(ABC):
     def float_dot(self) -> Dot:
         return FloatDot(self, *self.float_tile)
 
+    @property
+    def narrower(self) -> Isa:
+        """With vectors half as long, if it has such, for layers whose channels cannot fill whole ones."""
+        return self
+
     def block_dot(self, bits: int) -> BlockDot:
         """For codes of 4 or 8 bits."""
         return BlockDot(self)

@@ -85,6 +85,10 @@ class Avx512Vnni(Isa):
         avx512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni")
         return Target("x86_64", "x86-64-v4", (*X86_64_V3, *avx512))
 
+    @property
+    def narrower(self) -> Isa:
+        return _HalfAvx512Vnni()
+
     def block_dot(self, bits: int) -> BlockDot:
         return LaneBlockDot(self, rows=6, vectors=4)
 
@@ -99,6 +103,15 @@ class Avx512Vnni(Isa):
         if lanes < 16:
             return super().look_up(table, indices)
         return _look_up_words(table, jit.concatenate([indices] * (32 // lanes)).to(U16)).to(U8)[:lanes]
+
+
+@dataclass(frozen=True)
+class _HalfAvx512Vnni(AvxVnni):
+    """The same instructions on 256 bits, which need no AVX-VNNI."""
+
+    @property
+    def target(self) -> Target:
+        return Avx512Vnni().target
 
 
 def _look_up_words(table: Pointer, indices: Value) -> Value:

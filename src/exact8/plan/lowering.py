@@ -14,6 +14,7 @@ from exact8.kernels.blocks.lookup import look_up_step
 from exact8.kernels.blocks.multipliers import IntegerBlocks
 from exact8.kernels.conv import line_pairs
 from exact8.kernels.conv.convolution import convolution_step
+from exact8.kernels.conv.depthwise import DepthwiseWeights
 from exact8.kernels.conv.pooling import FloatDepthwise, PoolWindow
 from exact8.kernels.conv.sliding import sliding_step
 from exact8.kernels.formula.elementwise import (
@@ -40,7 +41,7 @@ from exact8.kernels.together import together
 from exact8.kernels.view import View
 from exact8.numerics import DType, Shape, Span, row_count
 from exact8.runtime import Ref, Rounds, Step
-from exact8.sizes import same
+from exact8.sizes import same, surely_at_least
 
 from . import operations
 from .layout import has_narrow_pixels, is_identity, memory_order, order_of_largest
@@ -60,6 +61,10 @@ class Lowering(NamedTuple):
 
     def stage_of(self, operation: Staged) -> OutputStage:
         return output_stage(self.isa, *operation.stage)
+
+    def for_depthwise(self, operation: Staged) -> Lowering:
+        fills_a_vector = surely_at_least(operation.stage.out.shape[-1], self.isa.lanes)
+        return self if fills_a_vector else self._replace(isa=self.isa.narrower)
 
 
 class Lowered(NamedTuple):
@@ -164,6 +169,8 @@ def _(operation: operations.CacheExtension, how: Lowering) -> Iterator[Lowered]:
 
 @lower.register
 def _(operation: operations.Convolution, how: Lowering) -> Iterator[Lowered]:
+    if isinstance(operation.filters, DepthwiseWeights):
+        how = how.for_depthwise(operation)
     filters, source = operation.filters, (how.isa, operation.images, operation.window, operation.padding)
     result = how.rows_of(operation.stage.out.shape), how.stage_of(operation), how.threads
     if isinstance(filters, RightOperand):
@@ -176,6 +183,7 @@ def _(operation: operations.Convolution, how: Lowering) -> Iterator[Lowered]:
 @lower.register
 def _(operation: operations.FloatDepthwiseConvolution, how: Lowering) -> Iterator[Lowered]:
     images, window, shape = operation.images, operation.window, operation.stage.out.shape
+    how = how.for_depthwise(operation)
     source, result = (images, window, operation.padding), (how.rows_of(shape), how.stage_of(operation), how.threads)
     if line_pairs.suits(how.isa, images, window, result[0]):
         step = line_pairs.line_pairs_step(how.isa, *source, operation.taps, 1, *result)

@@ -312,6 +312,10 @@ class Tensor:
             return apply("narrow_bfloat16", self, dtype=_UINT16).reinterpreted(dtype)
         if self.value is not None and (self.dtype.kind != "f" or dtype.kind in "fb"):
             return Tensor.constant(self.value.astype(dtype))
+        if dtype == INT32 and self._term is not None and self._term.operation == "saturate":
+            widened = Tensor(dtype, self.shape)
+            widened._extend(self, self._term.inputs[0].apply("clamp", *self._term.type.limits))
+            return widened
         return apply("to_bool" if dtype == BOOL else "cast", self, dtype=dtype)
 
     def _widened_bfloat16(self) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import I64, Pointer, Value, loop, when
+from exact8.jit import I64, Pointer, Value, loop, repeat, when
 from exact8.numerics import ceil_div
 from exact8.runtime import CACHE_LINE, Ref, read
 from exact8.sizes import is_open, maximum, same
@@ -68,55 +68,62 @@ class CopyPatches(IsaKernel):
 class Segments(NamedTuple):
     """How a patch divides into contiguous parts: its lines, or its taps."""
 
+    patches: Patches
     geometry: Geometry
     """Narrower than the images by the pixels that a segment may read past its taps."""
     across: int
+    taps: int
     size: int
     """In bytes."""
-    copy: Ref
-    patches: Ref
 
     @staticmethod
-    def of(isa: Isa, patches: Patches, multiple: int) -> Segments | None:
+    def of(patches: Patches, multiple: int) -> Segments | None:
         """None unless they can each be a multiple of so many bytes."""
         (image_bytes, y, x), size = patches.geometry, patches.tap_bytes
         if is_open(size, x.stride_bytes):
             return None
         adjoin, is_one_line = x.taps == 1 or (x.dilation == 1 and x.stride_bytes == size), same(y.taps, 1)
-        across, taken = (1, x.taps * size) if adjoin else (x.taps, size)
+        across, taps = (1, x.taps) if adjoin else (x.taps, 1)
+        taken = taps * size
         if adjoin:
             size = ceil_div(patches.line_bytes, multiple) * multiple if is_one_line else patches.line_bytes
         is_regular = adjoin or patches.line_bytes == across * size
         if size % multiple or size < _MIN_SEGMENT_BYTES or not is_regular or (size > taken and x.stride_bytes < 1):
             return None
         narrower = x._replace(size=maximum(x.size - ceil_div(size - taken, x.stride_bytes), 0)) if size > taken else x
-        copy = Ref.code(CopyPatches(isa, flip=False))
-        return Segments(Geometry(image_bytes, y, narrower), across, size, copy, Ref.record(patches))
+        return Segments(patches, Geometry(image_bytes, y, narrower), across, taps, size)
 
 
 @dataclass(frozen=True)
 class ListPatches(IsaKernel):
-    """Fills a table [segment][pixel] of addresses. Only a patch that reaches the padding is copied, to `rows`."""
+    """Fills a table [segment][pixel] of addresses. Only a segment that reaches the padding is copied, to `rows`."""
 
     def emit(
         self, arguments: Pointer, buffers: Pointer, images: Pointer, first: Value, count: Value,
-        rows: Pointer, pitch: Value, table: Pointer, table_pitch: Value,
+        rows: Pointer, table: Pointer, table_pitch: Value,
     ) -> None:  # fmt: skip
         segments = read(Segments, arguments, buffers)
-        y_axis, x_axis = segments.geometry.y, segments.geometry.x
-        copies = jit.Var(0)
+        y_axis, x_axis, patches = segments.geometry.y, segments.geometry.x, segments.patches
+        padding, step, copied = patches.padding.load(), x_axis.stride * x_axis.stride_bytes, jit.Var(0)
         for run in runs(segments.geometry, images, first, count, in_padded_lines=True):
-            is_whole = is_all_inside(x_axis, run.left) & is_all_inside(y_axis, run.top)
-            copied = rows + copies * pitch
-            with when(~is_whole):
-                segments.copy.call(segments.patches, buffers, images, first + run.pixel, run.length, copied, pitch)
-                copies += run.length
-            step = jit.select(is_whole, x_axis.stride * x_axis.stride_bytes, pitch)
-            for y in loop(0, y_axis.taps):
-                for x in loop(0, segments.across):
-                    segment, in_image = y * segments.across + x, y * tap_bytes(y_axis) + x * tap_bytes(x_axis)
-                    start = (copied + segment * segments.size).unless(is_whole, run.corner + in_image)
-                    list_rows(self.isa, table.view(I64) + (segment * table_pitch + run.pixel), start, step, run.length)
+            for x in repeat(0, segments.across):
+                left = run.left + x * x_axis.dilation
+                fits = (left >= 0) & (left + segments.taps <= x_axis.size)
+                for y in repeat(0, y_axis.taps):
+                    source, copy = run.corner + (y * tap_bytes(y_axis) + x * tap_bytes(x_axis)), rows + copied
+                    has_line = is_inside(y_axis, run.top, y)
+                    is_whole = fits & has_line
+                    # One copy serves the run, which is a single pixel unless the segment is all padding.
+                    with when(~is_whole):
+                        fill_bytes(self.isa, copy, segments.size, padding)
+                        start = jit.maximum(-left, 0) * patches.tap_bytes
+                        end = jit.minimum(patches.geometry.x.size - left, segments.taps) * patches.tap_bytes
+                        with when(has_line & (start < end)):
+                            copy_bytes(self.isa, copy + start, end - start, source + start)
+                        copied += segments.size
+                    addresses = table.view(I64) + ((y * segments.across + x) * table_pitch + run.pixel)
+                    pitch = jit.select(is_whole, step, 0)
+                    list_rows(self.isa, addresses, copy.unless(is_whole, source), pitch, run.length)
 
 
 def list_rows(isa: Isa, table: Pointer, first: Pointer, pitch: Value, count: Value) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from exact8 import jit
+from exact8.isa import Isa
 from exact8.jit import F32, I32, Pointer, Value, Var, loop, when
 from exact8.numerics import ceil_div, round_up, row_count
 from exact8.runtime import SCRATCH_HEADER, Ref, Step, read
@@ -83,7 +84,7 @@ class RowKernel(IsaKernel):
 
 
 def _copy_and_reduce(
-    source: Pointer, columns: Value, row: Pointer, fill: float, combine: Callable[[Value, Value], Value]
+    isa: Isa, source: Pointer, columns: Value, row: Pointer, fill: float, combine: Callable[[Value, Value], Value]
 ) -> Value:
     total, whole = Var(jit.constant(F32.x(VIRTUAL_LANES), fill)), columns & -VIRTUAL_LANES
 
@@ -94,7 +95,7 @@ def _copy_and_reduce(
     for column in loop(0, whole, VIRTUAL_LANES):
         take(column, (source + column).load(VIRTUAL_LANES))
     with when(whole < columns):
-        take(whole, load_tail(source + whole, columns - whole, fill))
+        take(whole, load_tail(isa, source + whole, columns - whole, fill))
     return jit.fold(total.get(), combine)
 
 
@@ -106,7 +107,7 @@ class Softmax(RowKernel):
 
     def first_pass(self, source: Pointer, columns: Value, row: Pointer) -> Value:
         # This maximum may pass over a NaN, which makes the sum NaN all the same.
-        return _copy_and_reduce(source, columns, row, -math.inf, jit.maximum)
+        return _copy_and_reduce(self.isa, source, columns, row, -math.inf, jit.maximum)
 
     def second_pass(self, row: Pointer, columns: Value, statistic: Value, epsilon: Value) -> Value:
         total, largest = Var(jit.constant(F32.x(VIRTUAL_LANES), 0)), statistic.splat(VIRTUAL_LANES)
@@ -129,7 +130,7 @@ class Normalize(RowKernel):
     centre: bool = True
 
     def first_pass(self, source: Pointer, columns: Value, row: Pointer) -> Value:
-        total = _copy_and_reduce(source, columns, row, 0, operator.add)
+        total = _copy_and_reduce(self.isa, source, columns, row, 0, operator.add)
         return total / columns.to(F32) if self.centre else jit.constant(F32, 0)
 
     def second_pass(self, row: Pointer, columns: Value, statistic: Value, epsilon: Value) -> Value:

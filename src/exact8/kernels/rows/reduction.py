@@ -56,7 +56,13 @@ class Reduce(AxisKernel):
         return self.reduction.accumulator(self.element)
 
     def along_row(self, values: Pointer, length: Value, out: Pointer) -> None:
-        out.store(self.reduce_row(values, length))
+        total, whole = Var(self.reduction.start(self.element, VIRTUAL_LANES)), length & -VIRTUAL_LANES
+        for index in loop(0, whole, VIRTUAL_LANES):
+            total.set(self.reduction.combine(self.isa, total, (values + index).load(VIRTUAL_LANES)))
+        with when(whole < length):
+            rest = load_tail(self.isa, values + whole, length - whole, self.reduction.identity(self.element))
+            total.set(self.reduction.combine(self.isa, total, rest))
+        out.store(jit.fold(total.get(), lambda a, b: self.reduction.combine(self.isa, a, b)))
 
     def along_columns(self, values: Pointer, length: Value, pitch: Value, lanes: int, out: Pointer) -> None:
         total = Var(self.reduction.start(self.element, lanes))
@@ -64,18 +70,12 @@ class Reduce(AxisKernel):
             total.set(self.reduction.combine(self.isa, total, (values + index * pitch).load(lanes)))
         out.store(total)
 
-    def reduce_row(self, row: Pointer, length: Value) -> Value:
-        total, whole = Var(self.reduction.start(self.element, VIRTUAL_LANES)), length & -VIRTUAL_LANES
-        for index in loop(0, whole, VIRTUAL_LANES):
-            total.set(self.reduction.combine(self.isa, total, (row + index).load(VIRTUAL_LANES)))
-        with when(whole < length):
-            rest = load_tail(row + whole, length - whole, self.reduction.identity(self.element))
-            total.set(self.reduction.combine(self.isa, total, rest))
-        return jit.fold(total.get(), lambda a, b: self.reduction.combine(self.isa, a, b))
 
-
-def load_tail(source: Pointer, count: Value, fill: float) -> Value:
+def load_tail(isa: Isa, source: Pointer, count: Value, fill: float) -> Value:
     """Fewer elements than `VIRTUAL_LANES`, followed by `fill`."""
+    if isa.has_masks:
+        present = jit.first_lanes(count, VIRTUAL_LANES)
+        return jit.select(present, source.load_where(present), fill)
     lanes = jit.stack(source.element, VIRTUAL_LANES)
     lanes.store(jit.constant(source.element.x(VIRTUAL_LANES), fill))
     for index, width in strips(0, count, (4, 1)):

@@ -16,7 +16,7 @@ from exact8.numerics import Array
 from .. import integers
 from ..integers import Multiplier, half_away, halved, product, saturated
 from ..model import CODES, Operation
-from .stages import by_table, centred, code_bounds, dequantized, narrowed, rescaled, rounded, where_less
+from .stages import by_table, centred, code_bounds, dequantized, narrowed, ratio_of, rescaled, rounded, where_less
 from .table import ANY, FLOAT, INDICES, QUANTIZED, REAL, builtin
 
 _OnFloats: TypeAlias = Callable[[Tensor, Operation], Tensor]
@@ -54,7 +54,7 @@ _exp, _tanh = _single(lambda x: math.exp(min(x, 100))), _single(math.tanh)
 
 
 def _ratio(operation: Operation) -> Multiplier:
-    return Multiplier.of(operation.input().scale / operation.output.scale)
+    return ratio_of(operation, operation.input().scale)
 
 
 def _clamped(low: float, high: float) -> tuple[_OnFloats, _OnSteps]:
@@ -68,10 +68,9 @@ def _clamped(low: float, high: float) -> tuple[_OnFloats, _OnSteps]:
 
 
 def _leaky(steps: Array, operation: Operation) -> Array:
-    slope = Multiplier.of(operation.input().scale * np.float32(operation.option("alpha")) / operation.output.scale)
-    return np.asarray(
-        np.where(steps < 0, slope.times(steps), _ratio(operation).times(steps)) + operation.output.zero_point
-    )
+    alpha = operation.option("alpha")
+    below = ratio_of(operation, operation.input().scale, abs(alpha)).times(steps) * (-1 if alpha < 0 else 1)
+    return np.asarray(np.where(steps < 0, below, _ratio(operation).times(steps)) + operation.output.zero_point)
 
 
 def _squashed(real: Callable[[np.float32], float], fixed: Callable[[Array, int, int], Array], places: int) -> _OnSteps:
@@ -90,7 +89,7 @@ def _squashed(real: Callable[[np.float32], float], fixed: Callable[[Array, int, 
 
 def _hard_swish(steps: Array, operation: Operation) -> Array:
     """In 16 bits: the input on the output's scale, times a ramp from 0 to 1."""
-    fine, unit = steps << 7, operation.input().scale / np.float32(128)
+    fine, unit = steps << 7, (np.float64 if operation.is_micro else np.float32)(operation.input().scale) / 128
     to_output, to_ramp = Multiplier.of(unit / operation.output.scale), Multiplier.of(unit / np.float32(3 / 32768))
     if to_output.exponent > 0:
         raise ValueError("its input's scale is 128 times its output's, or more")
@@ -99,7 +98,10 @@ def _hard_swish(steps: Array, operation: Operation) -> Array:
     ramp = product(saturated(fine << max(left - 1, 0), 16), ramp_factor, 16)
     ramp = saturated(ramp << 1, 16) if left else halved(ramp, -to_ramp.exponent)
     gated = ((ramp + 32768) >> 1) * product(fine, output_factor, 16)
-    return np.asarray(halved(np.sign(gated) * (np.abs(gated) >> 15), -to_output.exponent) + operation.output.zero_point)
+    result = np.sign(gated) * (np.abs(gated) >> 15)
+    # Past 15 places, the reference's mask for rounding overflows int16.
+    result = halved(result, -to_output.exponent) if to_output.exponent > -16 else np.where(result < 0, -1, 1)
+    return np.asarray(result + operation.output.zero_point)
 
 
 def _inverse_root(steps: Array, operation: Operation) -> Array:
@@ -151,14 +153,9 @@ def parametric_relu(x: Tensor, slope: Tensor, *, operation: Operation) -> Tensor
     if x.dtype == FLOAT32:
         return elementwise.parametric_relu(x, slope)
     (source, alpha), output = map(operation.input, (0, 1)), operation.output
-    wide = np.float64 if operation.is_micro else np.float32
-    steps, scale = centred(x, source), wide(source.scale)
-    below = rescaled(
-        steps * centred(slope, alpha), Multiplier.of(scale * alpha.scale / output.scale), output.zero_point
-    )
-    return narrowed(
-        where_less(steps, 0, below, rescaled(steps, Multiplier.of(scale / output.scale), output.zero_point)), output
-    )
+    steps = centred(x, source)
+    below = rescaled(steps * centred(slope, alpha), ratio_of(operation, source.scale, alpha.scale), output.zero_point)
+    return narrowed(where_less(steps, 0, below, rescaled(steps, _ratio(operation), output.zero_point)), output)
 
 
 @builtin("QUANTIZE", types=(*REAL, "int16"), elementwise=True)
@@ -168,7 +165,7 @@ def quantize(x: Tensor, *, operation: Operation) -> Tensor:
         raise TypeError(f"it is not supported for a result of {output.type_name}")
     if x.dtype == FLOAT32:
         return rounded(x / output.scale, output)
-    ratio = Multiplier.of(float(operation.input().scale) / float(output.scale))
+    ratio = _ratio(operation)
     if x.dtype in CODES:
         return by_table(x, operation, lambda steps: ratio.times(steps) + output.zero_point)
     return narrowed(rescaled(centred(x, operation.input()), ratio, output.zero_point), output)

@@ -7,27 +7,34 @@ import functools
 import numpy as np
 
 from exact8.graph.operators import elementwise
-from exact8.graph.tracing.tensor import BOOL, FLOAT32, Tensor, apply, require
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, Tensor, apply, require
+from exact8.graph.tracing.trace import Trace
 
+from ..fitting import WeightedSum, fit
 from ..integers import Multiplier
 from ..model import CODES, Declaration, Operation
-from .stages import activated, centred, requantized, rescaled
+from .stages import activated, as_stored, centred, code_bounds, fused_bounds, ratio_of, requantized, rescaled, to_output
 from .table import ANY, FLOAT, INDICES, NUMBERS, builtin
 
 _SUM_HEADROOM, _SQUARE_HEADROOM, _COMPARISON_HEADROOM = 20, 7, 8
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
+def _pair(a: Tensor, b: Tensor, operation: Operation) -> list[tuple[Tensor, Declaration]]:
+    """Only one can be a layer's output stage. The other is best stored now, while it is bytes."""
+    require(a.dtype, b)
+    pair = [(a, operation.input(0)), (b, operation.input(1))]
+    if all(as_stored(*each)[0].is_pending for each in pair):
+        b.settle()
+    return pair
+
+
 def _on_one_scale(a: Tensor, b: Tensor, operation: Operation, headroom: int, unit: float) -> list[Tensor]:
     """In steps of `unit / 2^headroom`."""
-    require(a.dtype, b)
-
-    def steps(x: Tensor, declared: Declaration) -> Tensor:
-        if (ratio := float(declared.scale) / unit) == 0.5:  # The usual case for one of the two, and exact.
-            return centred(x, declared) * (1 << headroom - 1)
-        return rescaled(centred(x, declared) * (1 << headroom), Multiplier.of(ratio))
-
-    return [steps(a, operation.input(0)), steps(b, operation.input(1))]
+    return [
+        rescaled(centred(x, declared) * (1 << headroom), Multiplier.of(float(declared.scale) / unit))
+        for x, declared in _pair(a, b, operation)
+    ]
 
 
 def _twice_the_larger_scale(operation: Operation) -> float:
@@ -40,20 +47,35 @@ def add(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
     if a.dtype not in CODES:
         return activated(apply(name, a, b), operation)
     unit = _twice_the_larger_scale(operation)
-    total = apply(name, *_on_one_scale(a, b, operation, _SUM_HEADROOM, unit))
-    return requantized(
-        total, Multiplier.of(unit / (2**_SUM_HEADROOM * float(operation.output.scale))), operation, 1 << 29
-    )
+    ratio = Multiplier.of(unit / (2**_SUM_HEADROOM * float(operation.output.scale)))
+    fitted = Trace.current().remember(("sum", operation), lambda: _as_weighted_sum(operation, unit, ratio))
+    if fitted is None:
+        return requantized(apply(name, *_on_one_scale(a, b, operation, _SUM_HEADROOM, unit)), ratio, operation, 1 << 29)
+    terms, offset = [], fitted.offset
+    for (x, declared), weight in zip(_pair(a, b, operation), (fitted.first, fitted.second), strict=True):
+        codes, zero_point = as_stored(x, declared)
+        terms.append(codes.to(INT32) * weight)
+        offset -= weight * (zero_point - declared.zero_point)
+    total = apply("shift_right", terms[0] + terms[1] + np.int64(offset).astype(INT32), fitted.places)
+    return to_output(lambda lift: total + (fitted.middle + lift), operation)
+
+
+def _as_weighted_sum(operation: Operation, unit: float, ratio: Multiplier) -> WeightedSum | None:
+    (a, b), output, sign = map(operation.input, (0, 1)), operation.output, 1 if operation.code == "ADD" else -1
+    codes = np.arange(a.limits[0], a.limits[1] + 1)
+    first, second = (Multiplier.of(float(x.scale) / unit).times(codes - x.zero_point << _SUM_HEADROOM) for x in (a, b))
+    slopes = float(a.scale) / float(output.scale), sign * float(b.scale) / float(output.scale)
+    results = ratio.times(first[:, None] + sign * second) + output.zero_point
+    return fit(codes, results, slopes, code_bounds(output, *fused_bounds(operation)))
 
 
 @builtin("MUL", types=NUMBERS, elementwise=True)
 def multiply(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
     if a.dtype not in CODES:
         return activated(a * b, operation)
-    require(a.dtype, b)
-    (first, second), wide = map(operation.input, (0, 1)), np.float64 if operation.is_micro else np.float32
-    ratio = Multiplier.of(wide(first.scale) * second.scale / operation.output.scale)
-    return requantized(centred(a, first) * centred(b, second), ratio, operation, 1 << 16)
+    first, second = _pair(a, b, operation)
+    ratio = ratio_of(operation, first[1].scale, second[1].scale)
+    return requantized(centred(*first) * centred(*second), ratio, operation, 1 << 16)
 
 
 @builtin("SQUARED_DIFFERENCE", types=(*FLOAT, "int8", "int32"), elementwise=True)

@@ -15,10 +15,10 @@ from exact8.kernels.conv.window import Slide, Window
 from exact8.numerics import Array, Shape
 
 from ..model import Operation
-from .dense import bias_of, bound_on_sums, known_part, operand, plus_the_rest, ratios, weights_operand
+from .dense import bias_of, bound_on_sums, known_part, operand, plus_the_rest, weights_operand
 from .hybrid import quantize_rows, signed_weights
 from .lifting import is_worth_lifting, lifted
-from .stages import activated, requantized
+from .stages import activated, ratio_of, requantized
 from .table import REAL, builtin
 
 
@@ -59,7 +59,7 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, operatio
         lambda each: integer_convolution(IntegerOperand(each, zero_point), codes, window, groups, known_part(bias)),
         images,
     )
-    by = ratios(operation, source, declared.scales, is_narrow=False)
+    by = ratio_of(operation, source.scale, declared.scales)
     return requantized(plus_the_rest(sums, bias), by, operation, bound_on_sums(math.prod(filters.shape[1:]), bias))
 
 
@@ -111,5 +111,5 @@ def transposed(shape: Array, weights: Tensor, x: Tensor, bias: Tensor | None = N
     )
     sums = convolve_transposed(inputs, taps, None, slides, sides, 1, sums_of_codes, INT32).transpose(to_last)
     return requantized(
-        sums if bias is None else sums + bias, ratios(operation, source, declared.scales, is_narrow=False), operation
+        sums if bias is None else sums + bias, ratio_of(operation, source.scale, declared.scales), operation
     )

@@ -11,10 +11,9 @@ from exact8.graph.tracing.products import IntegerOperand
 from exact8.graph.tracing.tensor import FLOAT32, INT32, Tensor, require
 from exact8.numerics import INT32_MAX, Array
 
-from ..integers import Multiplier
 from ..model import Declaration, Operation
 from .hybrid import quantize_rows, signed_weights
-from .stages import activated, as_stored, code_bounds, fused_bounds, requantized, rounded
+from .stages import activated, as_stored, code_bounds, fused_bounds, ratio_of, requantized, rounded
 from .table import FLOAT, REAL, builtin
 
 
@@ -50,12 +49,6 @@ def plus_the_rest(sums: Tensor, bias: Tensor | None) -> Tensor:
 def bound_on_sums(depth: int, bias: Tensor | None) -> int:
     is_known = bias is None or bias.value is not None
     return depth * 255 * 255 + int(np.abs(known_part(bias)).max(initial=0)) if is_known else INT32_MAX
-
-
-def ratios(operation: Operation, source: Declaration, scales: Array, *, is_narrow: bool) -> Multiplier:
-    """From the sums to the output. Some kernels multiply the two scales in float32."""
-    product = source.scale * scales if is_narrow else float(source.scale) * scales.astype(np.float64)
-    return Multiplier.of(np.squeeze(product.astype(np.float64) / float(operation.output.scale)))
 
 
 def hybrid_product(
@@ -98,7 +91,7 @@ def fully_connected(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, o
     operands = operand(x, source), weights_operand(weights.transpose((1, 0)), declared, 0)
     sums = plus_the_rest(integer_matmul(*operands, known_part(bias)), bias)
     if operation.is_micro:
-        by = ratios(operation, source, declared.scales, is_narrow=declared.scales.size == 1)
+        by = ratio_of(operation, source.scale, declared.scales)
         return requantized(sums, by, operation, bound_on_sums(depth, bias))
     ratio = np.squeeze(float(source.scale) * declared.scales.astype(np.float64) / float(output.scale))
     return rounded(sums.to(np.float64) * ratio, output, code_bounds(output, *fused_bounds(operation)))
@@ -125,5 +118,5 @@ def batch_matmul(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
     return (
         sums
         if operation.output.dtype == INT32
-        else requantized(sums, ratios(operation, left, right.scales, is_narrow=True), operation)
+        else requantized(sums, ratio_of(operation, left.scale, right.scale), operation)
     )

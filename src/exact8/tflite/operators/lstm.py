@@ -1,4 +1,4 @@
-"""The unidirectional LSTM, as Keras's layer is converted. It gives its last states as further outputs."""
+"""The unidirectional LSTM, as Keras 2's layer is converted. It gives its last states as further outputs."""
 
 from __future__ import annotations
 
@@ -135,7 +135,8 @@ def _in_integers(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor
     if not is_micro and len(operation.intermediates) != 5:
         raise ValueError("it lacks the five intermediate tensors that give its scales")
     result = state if is_micro else operation.intermediates[4]
-    to_hidden = Multiplier.of((np.float64 if is_micro else np.float32)(2.0**-30 / float(result.scale)))
+    precision = np.float64 if is_micro else np.float32
+    to_hidden = Multiplier.of(precision(2.0**-30 / float(result.scale)))
     limit = int(min(operation.option("cell_clip") / cell_scale, 32767))
 
     def product(codes: Tensor, is_state: bool) -> Tensor:
@@ -144,14 +145,14 @@ def _in_integers(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor
         matrix = IntegerOperand(weights.matrix, Tensor.constant(0, INT8))
         sums = integer_matmul(operand(codes, declared), matrix, 0 if is_state else known_part(bias))
         steps = rescaled(
-            sums, Multiplier.of((weights.scales * declared.scale).astype(np.float64) / _GATE_STEP), bound=1 << 31
+            sums, Multiplier.of(weights.scales.astype(precision) * declared.scale / _GATE_STEP), bound=1 << 31
         )
-        return _saturated(steps) if is_micro or not is_state else steps
+        return _within_int16(steps) if is_micro or not is_state else steps
 
     def shifted(values: Tensor, places: int) -> Tensor:
         """Micro takes a power of two for any other multiplier, and so rounds twice."""
         return (
-            _saturated(rescaled(values, Multiplier.of(2.0**-places)))
+            _within_int16(rescaled(values, Multiplier.of(2.0**-places)))
             if is_micro
             else halved(values, places).to(_INT16).to(INT32)
         )
@@ -163,16 +164,16 @@ def _in_integers(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor
     projected.settle()
 
     def advance(cell: Tensor, hidden: Tensor) -> Iterator[Tensor]:
-        admitted, kept, candidate, shown = _gates(_saturated(product(hidden, is_state=True) + projected))
+        admitted, kept, candidate, shown = _gates(_within_int16(product(hidden, is_state=True) + projected))
         gained = shifted(curve(admitted) * curve(candidate, _GATE_WHOLE_BITS), 15 + whole)
-        cell = _saturated(shifted(curve(kept) * cell.to(INT32), 15) + gained)
+        cell = _within_int16(shifted(curve(kept) * cell.to(INT32), 15) + gained)
         yield (cell := (apply("clamp", cell, -limit, limit) if limit > 0 else cell).to(_INT16))
         yield narrowed(rescaled(curve(shown) * curve(cell, whole), to_hidden, result.zero_point), state)
 
     return advance
 
 
-def _saturated(x: Tensor) -> Tensor:
+def _within_int16(x: Tensor) -> Tensor:
     return apply("clamp", x, -32768, 32767)
 
 

@@ -17,7 +17,7 @@ from .. import integers
 from ..integers import Multiplier
 from ..model import CODES, Operation
 from .moves import single
-from .stages import halved, narrowed, rescaled, where_less
+from .stages import halved, narrowed, ratio_of, rescaled, where_less
 from .table import FLOAT, INDICES, NUMBERS, REAL, builtin
 
 _REDUCTIONS = {
@@ -50,7 +50,7 @@ def _sums_as_codes(sums: Tensor, count: int, operation: Operation) -> Tensor:
     source, output = operation.input(), operation.output
     if 255 * count > INT32_MAX:
         raise ValueError(f"a sum of {count} codes could overflow int32")
-    ratio = Multiplier.of(float(source.scale) / float(output.scale))
+    ratio = ratio_of(operation, source.scale)
     if operation.code == "MEAN" and count:
         places = min(count.bit_length() - 1, 31 + int(ratio.exponent))
         ratio = Multiplier((ratio.fraction << places) // count, ratio.exponent - places)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from exact8.graph.tracing import quantized
 from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, UINT8, Tensor, apply
@@ -50,6 +51,11 @@ def as_stored(x: Tensor, declared: Declaration) -> tuple[Tensor, int]:
     return (x.unsigned, declared.zero_point + LIFT) if isinstance(x, Lifted) else (x, declared.zero_point)
 
 
+def ratio_of(operation: Operation, scale: np.float32, factor: ArrayLike = 1) -> Multiplier:
+    """To its output's scale from the product of these two, in float64."""
+    return Multiplier.of(float(scale) * np.squeeze(factor).astype(np.float64) / float(operation.output.scale))
+
+
 def rescaled(
     x: Tensor, by: Multiplier, zero_point: int = 0, *, may_lose_negatives: bool = False, bound: int = 1 << 30
 ) -> Tensor:
@@ -66,8 +72,12 @@ def rescaled(
         and (bound <= 1 << 30 or (right != 1).all())
         and (by.exponent <= 0).all()
     ):
-        operation = "rescale_half_up" if may_lose_negatives else "rescale_half_away"
-        return apply(operation, x, by.fraction, np.maximum(right - 1, 0), 2 * zero_point + 1)
+        shift = np.where(by.fraction == 0, 1, right - 1)
+        if may_lose_negatives and (shift > 0).all():
+            folded = zero_point if abs(2 * zero_point + 1) << int(shift.max()) - 1 < 1 << 30 else 0
+            result = apply("rescale_half_up", x, by.fraction, shift, 2 * folded + 1 << shift - 1)
+            return result if folded == zero_point else result + zero_point
+        return apply("rescale_half_away", x, by.fraction, shift, 2 * zero_point + 1)
     result = apply("high_product", x, by.fraction)
     if right.any():
         result = apply("where", Tensor.constant(right > 0), halved(result, np.maximum(right, 1)), result, mixed=True)
@@ -94,11 +104,20 @@ def _saturated(x: Tensor, dtype: DType, low: int, high: int) -> Tensor:
 
 def requantized(x: Tensor, by: Multiplier, operation: Operation, bound: int = INT32_MAX) -> Tensor:
     """To the codes of its output, with its fused activation."""
+    zero_point = operation.output.zero_point
+    is_floored = code_bounds(operation.output, *fused_bounds(operation))[0] >= zero_point
+    return to_output(
+        lambda lift: rescaled(x, by, zero_point + lift, may_lose_negatives=is_floored, bound=bound), operation
+    )
+
+
+def to_output(codes: Callable[[int], Tensor], operation: Operation) -> Tensor:
+    """With its fused activation. The function gives the codes in int32, plus its argument."""
     output = operation.output
-    bounds = code_bounds(output, *fused_bounds(operation))
-    lift = LIFT * is_worth_lifting(output.dtype)
-    y = rescaled(x, by, output.zero_point + lift, may_lose_negatives=bounds[0] >= output.zero_point, bound=bound)
-    return Lifted(_saturated(y, UINT8, bounds[0] + lift, bounds[1] + lift)) if lift else narrowed(y, output, bounds)
+    low, high = code_bounds(output, *fused_bounds(operation))
+    if is_worth_lifting(output.dtype):
+        return Lifted(_saturated(codes(LIFT), UINT8, low + LIFT, high + LIFT))
+    return narrowed(codes(0), output, (low, high))
 
 
 def rounded(reals: Tensor, output: Declaration, bounds: tuple[int, int] | None = None) -> Tensor:

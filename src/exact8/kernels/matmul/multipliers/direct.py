@@ -119,7 +119,7 @@ class DirectMultiplier(DenseMultiplier):
                 last, finished = replace(last, stage=None), columns - rest
             whole = whole if columns > rest else last
 
-        segments = rows.patches and Segments.of(isa, rows.patches, dot.depth * dot.activations.size)
+        segments = rows.patches and Segments.of(rows.patches, dot.depth * dot.activations.size)
         segment_depth = segments.size // dot.activations.size if segments else maximum(depth, 1)
         slice_depth, table_pitch = self._slice_depth(depth), rows.block_rows + isa.lanes
         arguments = PanelArguments(depth, segment_depth, slice_depth, table_pitch, output.layout if output else Ref())
@@ -142,7 +142,7 @@ class DirectMultiplier(DenseMultiplier):
         table = rows.scratch + plan.table_at
         with when(plan.has_segments != 0):
             plan.list_patches.call(
-                plan.segments, rows.buffers, rows.input, rows.first, rows.number, rows.codes, rows.pitch,
+                plan.segments, rows.buffers, rows.input, rows.first, rows.number, rows.codes,
                 table, plan.table_pitch,
             )  # fmt: skip
         with when(plan.has_segments == 0):
