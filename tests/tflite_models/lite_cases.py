@@ -126,9 +126,11 @@ def _(c, code, variant=None):
 
 
 @case("TRANSPOSE_CONV", F32, I8, U8)
-def _(c, code):
+@case("TRANSPOSE_CONV/hybrid", F32)
+def _(c, code, variant=None):
     shape, taps, options = [c.size(1, 2), *c.sizes(2), c.size()], c.sizes(2, 4), c.window()
-    weights, bias, y = c.parameters(x := c.x(shape), [channels := c.size(1, 20), *taps, shape[3]])
+    x, channels = c.x(shape), c.size(1, 20)
+    weights, bias, y = c.parameters(x, [channels, *taps, shape[3]], is_hybrid=bool(variant))
     strides = options["stride_h"], options["stride_w"]
     sides = [
         (n - 1) * s + k if options["padding"] else n * s for n, s, k in zip(shape[1:3], strides, taps, strict=True)
@@ -206,6 +208,22 @@ def _(c, code):
     c.op(code, _pair(c), c.y((), bool))
 
 
+@case("DIV/codes", I8, U8)
+def _(c, code, variant):
+    a, b = _pair(c)
+    (scale,), (zero_point,), _ = c.tensors[b]["quantization"]
+    c.values[1] = np.where(c.values[1] == zero_point, c.values[1] ^ 1, c.values[1])
+    result = c.quantization(c.tensors[a]["quantization"][0][0] / scale / c.pick(2, 50))
+    c.op(code, [a, b], c.y(result), **c.activation())
+
+
+@case("CAST/limits", F32)
+def _(c, code, variant):
+    x = c.x([8])
+    c.values[0] = F32([-1.5, 300, -200, 1e5, -1e10, 1e30, np.inf, np.nan])
+    c.op(code, [x], c.y((), c.pick(I8, U8, np.int16, I32, np.int64)))
+
+
 @case("ADD_N", F32, I32)
 def _(c, code):
     shape = c.sizes(2)
@@ -253,13 +271,17 @@ def _(c, code):
     )
 
 
-@case("SOFTMAX L2_NORMALIZATION", F32, I8, U8)
-@case("LOG_SOFTMAX", F32)
+@case("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION", F32, I8, U8)
 def _(c, code):
     x, least = c.x([*c.sizes(c.size(1, 2)), c.pick(1, 2, 10, 37, 300)]), -128 * (c.dtype == I8)
-    result = ((1 / 256, least) if code == "SOFTMAX" else (1 / 128, least + 128)) if c.is_codes else ()
+    result = {"SOFTMAX": (1 / 256, least), "LOG_SOFTMAX": (1 / 16, least + 255)}.get(code, (1 / 128, least + 128))
     options = {"SOFTMAX": {"beta": c.pick(1.0, 1.0, 0.3, 5.0)}, "L2_NORMALIZATION": {"fused_activation_function": 0}}
-    c.op(code, [x], c.y(result), **options.get(code, {}))
+    c.op(code, [x], c.y(result if c.is_codes else ()), **options.get(code, {}))
+
+
+@case("SOFTMAX/int16", I8)
+def _(c, code, variant):
+    c.op(code, [c.x([9, c.size(1, 40)])], c.y((2**-16, -32768), np.int16), beta=1.0)
 
 
 @case("MEAN SUM REDUCE_MAX REDUCE_MIN", F32, I8, U8, I32)
@@ -389,7 +411,9 @@ def _(c, code):
 
 @case("EMBEDDING_LOOKUP EMBEDDING_LOOKUP/hybrid", F32)
 def _(c, code, variant=None):
-    table = c.constant(c.numbers([51, 9], I8), c.scale(0.1, c.pick(None, 51))) if variant else c.numbers([51, 9])
+    table = c.numbers([51, 9])
+    if variant:
+        table = c.constant(c.numbers([51, 9], c.pick(I8, U8)), c.scale(0.1, c.pick(None, 51)))
     c.op(code, [c.x([7], (), I32, 0), table], c.y())
 
 
@@ -424,6 +448,10 @@ def built(name, dtype, seed):
     return model
 
 
+def short_fraction(c, about):
+    return c.pick(0.625, 0.75, 0.875) * 2.0 ** round(np.log2(about))
+
+
 def near_ties(name, dtype, seed):
     """The ratio of its scales is a short fraction, but for a rounding. So the precision of that ratio shows."""
     c = built(name, dtype, 3 * seed + 1)
@@ -435,5 +463,5 @@ def near_ties(name, dtype, seed):
         factors = [float(each[0]) for each in scales]
         product = c.pick(*factors) if name in ("ADD", "SUB") else np.prod(factors)
         result = c.tensors[output]["quantization"][0]
-        result[:] = product / (c.pick(0.625, 0.75, 0.875) * 2 ** np.round(np.log2(product / result)))
+        result[:] = product / short_fraction(c, product / result[0])
     return c

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
-from lite_cases import CASES, F32, I8, U8, Case, built, reference, run
+from lite_cases import CASES, F32, I8, U8, Case, built, near_ties, reference, run, short_fraction
 
 from exact8.tflite import Interpreter
 from exact8.tflite.operators.table import SUPPORT
@@ -11,6 +11,7 @@ from exact8.tflite.operators.table import SUPPORT
 SEEDS = range(12)
 TYPED = [pytest.param(name, dtype, id=f"{name}-{np.dtype(dtype)}") for name in CASES for dtype in CASES[name][1]]
 IN_FIXED_POINT = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED ADD MUL MEAN SOFTMAX TANH UNIDIRECTIONAL_SEQUENCE_LSTM"
+RESCALING = "CONV_2D FULLY_CONNECTED BATCH_MATMUL ADD MUL PRELU RELU RELU6 LEAKY_RELU ABS QUANTIZE MEAN SUM"
 NOT_IN_MICRO = "RELU_N1_TO_1 RELU_0_TO_1 GELU EXP LOG TILE TOPK_V2 SELECT STRIDED_SLICE SPACE_TO_BATCH_ND"
 """It lacks the first ones. The next it refuses in these forms, and the last it pads with no defined value."""
 
@@ -32,6 +33,23 @@ def check(model, seed):
         assert_same(run(ours, *model.values), run(theirs, *model.values), seed)
 
 
+def checked_against_micro(model, seed):
+    """False if it lacks this form of an operator."""
+    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime", reason="it has wheels only for Linux")
+    for at, result in zip(model.operators[-1][2], run(reference(model.content()), *model.values), strict=True):
+        model.tensors[at]["shape"] = result.shape  # It computes no shapes.
+    try:
+        theirs = micro.Interpreter.from_bytes(model.content(), arena_size=1 << 22)
+        for index, value in enumerate(model.values):
+            theirs.set_input(value, index)
+        theirs.invoke()
+    except RuntimeError:
+        return False
+    results = run(Interpreter(model_content=model.content(), arithmetic="micro"), *model.values)
+    assert_same(results, [theirs.get_output(index) for index in range(len(results))], seed)
+    return True
+
+
 def test_every_operator_has_a_case():
     assert {name.partition("/")[0] for name in CASES} | {"custom TFLite_Detection_PostProcess"} == set(SUPPORT)
 
@@ -50,23 +68,37 @@ def test_on_every_back_end(isa, name):
 
 @pytest.mark.parametrize("name", [name for name in CASES if I8 in CASES[name][1] and name not in NOT_IN_MICRO.split()])
 def test_the_option_gives_micros_bits(name):
-    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime", reason="it has wheels only for Linux")
-    compared = 0
-    for seed in SEEDS:
-        model = built(name, I8, seed)
-        for at, result in zip(model.operators[-1][2], run(reference(model.content()), *model.values), strict=True):
-            model.tensors[at]["shape"] = result.shape  # It computes no shapes.
-        try:
-            theirs = micro.Interpreter.from_bytes(model.content(), arena_size=1 << 22)
-            for index, value in enumerate(model.values):
-                theirs.set_input(value, index)
-            theirs.invoke()
-        except RuntimeError:  # It lacks some forms of an operator.
-            continue
-        results = run(Interpreter(model_content=model.content(), arithmetic="micro"), *model.values)
-        assert_same(results, [theirs.get_output(index) for index in range(len(results))], seed)
-        compared += 1
-    assert compared >= 2
+    assert sum(checked_against_micro(built(name, I8, seed), seed) for seed in SEEDS) >= 2
+
+
+@pytest.mark.parametrize("name", RESCALING.split())
+def test_multipliers_are_derived_in_the_peers_precision(name):
+    for seed in range(30):
+        check(near_ties(name, I8, seed), seed)
+    assert sum(checked_against_micro(near_ties(name, I8, seed), seed) for seed in range(30)) >= 20
+
+
+def test_an_lstms_gates_have_the_peers_multipliers():
+    for seed in (1, 2, 4):
+        c = Case(I8, seed)
+        c.sizes = lambda _, high: [high, high] if high > 4 else [30, 8]
+        CASES["UNIDIRECTIONAL_SEQUENCE_LSTM"][0](c)
+        scales = [c.tensors[at]["quantization"][0] for at in c.operators[0][1][:19] if at >= 0]
+        for gate, weights in enumerate(scales[1:9]):
+            of_operand = float(scales[0 if gate < 4 else -1][0])
+            weights[:] = short_fraction(c, weights[0] * of_operand) / of_operand
+        check(c, seed)
+        assert checked_against_micro(c, seed)
+
+
+def test_hard_swish_has_the_peers_multipliers():
+    """They have 16 bits. These lie halfway between two, and the last output is too coarse for its shift."""
+    for seed in range(40):
+        c = Case(I8, 1 + 3 * seed)
+        scale, ratio = c.scale(0.05), (c.size(1 << 14, 1 << 15) + 0.5) / (1 << 16 if seed < 39 else 1 << 24)
+        c.op("HARD_SWISH", [c.x([3000], (scale, 0))], c.y((F32(float(scale) / ratio), -120)))
+        check(c, seed)
+        assert checked_against_micro(c, seed)
 
 
 @pytest.mark.parametrize("dtype", [I8, U8])

@@ -90,6 +90,12 @@ def _twice_reciprocal(x: Array, bits: int) -> Array:
     return np.asarray(guess)
 
 
+def reciprocal(x: Array) -> Multiplier:
+    """Of positive int32."""
+    bits = np.frexp(x)[1].astype(np.int64)
+    return Multiplier(saturated(_twice_reciprocal((x << 32 - bits) - (1 << 31), 32) << 1, 32), 1 - bits)
+
+
 def logistic(x: Array, whole: int, bits: int) -> Array:
     upper = saturated(_twice_reciprocal(exp_of_negative(-np.abs(x), whole, bits), bits) << 1, bits)
     return np.where(x > 0, upper, np.where(x < 0, (1 << bits - 1) - 1 - upper, 1 << bits - 2))

@@ -10,7 +10,7 @@ import numpy as np
 
 from exact8.graph.operators import elementwise
 from exact8.graph.tracing import quantized
-from exact8.graph.tracing.tensor import FLOAT32, Tensor, apply
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, Tensor, apply
 from exact8.numerics import Array
 
 from .. import integers
@@ -158,11 +158,15 @@ def parametric_relu(x: Tensor, slope: Tensor, *, operation: Operation) -> Tensor
     return narrowed(where_less(steps, 0, below, rescaled(steps, _ratio(operation), output.zero_point)), output)
 
 
-@builtin("QUANTIZE", types=(*REAL, "int16"), elementwise=True)
+def _lacks_to_quantize(operation: Operation) -> str | None:
+    if any(each.scales.size > 1 for each in operation.results):
+        return "with several scales"
+    return next((f"to {each.type_name}" for each in operation.results if each.dtype.itemsize > 2), None)
+
+
+@builtin("QUANTIZE", types=(*REAL, "int16"), lacks=_lacks_to_quantize, elementwise=True)
 def quantize(x: Tensor, *, operation: Operation) -> Tensor:
     output = operation.output
-    if output.dtype.itemsize > 2:
-        raise TypeError(f"it is not supported for a result of {output.type_name}")
     if x.dtype == FLOAT32:
         return rounded(x / output.scale, output)
     ratio = _ratio(operation)
@@ -178,7 +182,12 @@ def dequantize(x: Tensor, *, operation: Operation) -> Tensor:
 
 @builtin("CAST", types=ANY, elementwise=True)
 def cast(x: Tensor, *, operation: Operation) -> Tensor:
-    return x.to(operation.output.dtype)
+    """A float saturates, and NaN gives the largest integer."""
+    output = operation.output
+    if x.dtype != FLOAT32 or output.dtype.kind not in "iu":
+        return x.to(output.dtype)
+    within = x if output.dtype.itemsize > 2 else apply("clamp", x, *output.limits)
+    return apply("where", apply("is_nan", x, dtype=BOOL), output.limits[1], within.to(output.dtype), mixed=True)
 
 
 @builtin("LOGICAL_NOT", types=["bool"], elementwise=True)

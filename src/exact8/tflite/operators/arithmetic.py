@@ -7,13 +7,26 @@ import functools
 import numpy as np
 
 from exact8.graph.operators import elementwise
-from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, Tensor, apply, require
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, UINT8, Tensor, apply, require
 from exact8.graph.tracing.trace import Trace
+from exact8.numerics import Array
 
+from .. import integers
 from ..fitting import WeightedSum, fit
 from ..integers import Multiplier
 from ..model import CODES, Declaration, Operation
-from .stages import activated, as_stored, centred, code_bounds, fused_bounds, ratio_of, requantized, rescaled, to_output
+from .stages import (
+    activated,
+    as_stored,
+    centred,
+    code_bounds,
+    every_code,
+    fused_bounds,
+    ratio_of,
+    requantized,
+    rescaled,
+    to_output,
+)
 from .table import ANY, FLOAT, INDICES, NUMBERS, builtin
 
 _SUM_HEADROOM, _SQUARE_HEADROOM, _COMPARISON_HEADROOM = 20, 7, 8
@@ -88,9 +101,29 @@ def squared_difference(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
     return requantized(difference * difference, ratio, operation, 1 << 30)
 
 
-@builtin("DIV", types=(*FLOAT, *INDICES), elementwise=True)
+@builtin("DIV", types=NUMBERS, elementwise=True)
 def divide(a: Tensor, b: Tensor, *, operation: Operation) -> Tensor:
-    return activated(a / b, operation)
+    if a.dtype not in CODES:
+        return activated(a / b, operation)
+    require(a.dtype, b)
+    pairs = a.to(UINT8).to(np.uint16) * 256 + b.to(UINT8).to(np.uint16)
+    return pairs.looked_up(Trace.current().remember(("quotients", operation), lambda: _quotients(operation)))
+
+
+def _quotients(operation: Operation) -> Array:
+    """For each pair of codes. A divisor of zero, which LiteRT refuses, gives the limit with the dividend's sign."""
+    (a, b), output = map(operation.input, (0, 1)), operation.output
+    dividends, divisors = (every_code(a) - a.zero_point)[:, None], every_code(b) - b.zero_point
+    signed, inverse = np.where(divisors < 0, -dividends, dividends), integers.reciprocal(np.abs(divisors).clip(1))
+    headroom = 31 - np.frexp(np.where(signed < 0, ~signed, signed))[1].astype(np.int64)
+    by = Multiplier.of(float(a.scale) / (float(b.scale) * float(output.scale))).shifted(inverse.exponent - headroom)
+    quotients = integers.product(signed << headroom, inverse.fraction)
+    # The reference shifts an int32 by as much as it takes, and 64-bit CPUs take that modulo 32.
+    wrapped = (unshifted := integers.product(quotients, by.fraction)) >> -by.exponent % 32
+    steps = np.where(by.exponent > -32, by.times(quotients), wrapped + (unshifted >= 0))
+    steps = np.where(divisors == 0, dividends * 256, steps)
+    codes = np.clip((steps + output.zero_point).astype(INT32), *code_bounds(output, *fused_bounds(operation)))
+    return np.asarray(codes).astype(output.dtype).ravel()
 
 
 @builtin("FLOOR_MOD", types=(*FLOAT, *INDICES), elementwise=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from exact8.graph.operators.convolutions import convolve_transposed
 from exact8.graph.operators.quantization import sums_of_codes
@@ -48,39 +49,40 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, operatio
             with_channels_last(lambda image: convolution(image, filters, bias, window, groups), x), operation
         )
     if x.dtype == FLOAT32:
-        y = _hybrid(x, filters, declared.along(axis)[0], window, groups, is_depthwise=bool(axis))
+        scales, taps = declared.along(axis)[0], IntegerOperand(filters, Tensor.constant(0, INT8))
+        is_asymmetric = bool(axis) or len(set(scales.tolist())) > 1
+        y = _hybrid(x, scales, lambda images: _sums(images, taps, window, groups), is_asymmetric=is_asymmetric)
         return activated(y if bias is None else y + bias, operation)
 
     require(x.dtype, weights)
     source, codes = operation.input(), weights_operand(filters, declared, axis)
     is_read_repeatedly = not axis and math.prod(window.taps) > 1
-    images, zero_point = operand(lifted(x) if is_read_repeatedly and is_worth_lifting(x.dtype) else x, source)
-    sums = with_channels_last(
-        lambda each: integer_convolution(IntegerOperand(each, zero_point), codes, window, groups, known_part(bias)),
-        images,
-    )
+    images = operand(lifted(x) if is_read_repeatedly and is_worth_lifting(x.dtype) else x, source)
+    sums = _sums(images, codes, window, groups, known_part(bias))
     by = ratio_of(operation, source.scale, declared.scales)
     return requantized(plus_the_rest(sums, bias), by, operation, bound_on_sums(math.prod(filters.shape[1:]), bias))
 
 
-def _hybrid(x: Tensor, filters: Tensor, scales: Array, window: Window, groups: int, *, is_depthwise: bool) -> Tensor:
-    """Each image is quantized as a whole: over its range if the weights have several scales, and else symmetrically."""
-    is_asymmetric = is_depthwise or len(set(scales.tolist())) > 1
+def _sums(images: IntegerOperand, taps: IntegerOperand, window: Window, groups: int, bias: Array | int = 0) -> Tensor:
+    return with_channels_last(
+        lambda codes: integer_convolution(images._replace(codes=codes), taps, window, groups, bias), images.codes
+    )
+
+
+def _hybrid(x: Tensor, scales: Array, sums_of: Callable[[IntegerOperand], Tensor], *, is_asymmetric: bool) -> Tensor:
+    """Each image is quantized as a whole."""
     rows = quantize_rows(x.reshape((x.shape[0], math.prod(x.shape[1:]))), is_asymmetric=is_asymmetric)
     codes, image_scales = rows.codes.reshape(x.shape), rows.scales.reshape((x.shape[0], 1, 1, 1))
-    weights = IntegerOperand(filters, Tensor.constant(0, INT8))
 
     def sums(images: Tensor, zero_point: Tensor) -> Tensor:
-        return with_channels_last(
-            lambda each: integer_convolution(IntegerOperand(each, zero_point), weights, window, groups), images
-        )
+        return sums_of(IntegerOperand(images, zero_point))
 
     if not is_asymmetric:
         return sums(codes, rows.zero_points).to(FLOAT32) * (image_scales * scales[:1])
     if x.shape[0] == 1:
         return sums(codes, rows.zero_points.reshape(())).to(FLOAT32) * scales * image_scales
     # A convolution has one zero point, so each image's own is taken off afterwards, for the taps that are not padding.
-    zero, ones = weights.zero_point, Tensor.constant(1, INT8).broadcast_to((1, *x.shape[1:]))
+    zero, ones = Tensor.constant(0, INT8), Tensor.constant(1, INT8).broadcast_to((1, *x.shape[1:]))
     offsets = sums(ones, zero) * rows.zero_points.to(INT32).reshape(image_scales.shape)
     return (sums(codes, zero) - offsets).to(FLOAT32) * scales * image_scales
 
@@ -96,20 +98,24 @@ def transposed(shape: Array, weights: Tensor, x: Tensor, bias: Tensor | None = N
     ):
         raise ValueError(f"weights of shape {weights.shape} do not lead from {x.shape} to the shape {shape.tolist()}")
     slides, sides = slides_for(tuple(shape.tolist()), weights.shape[1:3], operation), shape.tolist()[1:3]
-    source, declared, images = operation.input(2), operation.input(1), channels_first(x)
+    source, declared, to_last = operation.input(2), operation.input(1), (0, 2, 3, 1)
     bias = bias_of(bias, weights.shape[0], FLOAT32 if x.dtype == FLOAT32 else INT32)
-    filters, to_last = weights.transpose((3, 0, 1, 2)), (0, 2, 3, 1)
-    if x.dtype == FLOAT32:
-        if weights.dtype != FLOAT32:  # Only the weights' rounding is followed, and not that of the input.
-            filters = signed_weights(filters, declared).to(FLOAT32) * declared.along(0)[0].reshape(-1, 1, 1)
-        return activated(convolve_transposed(images, filters, bias, slides, sides).transpose(to_last), operation)
+    is_hybrid = x.dtype == FLOAT32 and weights.dtype != FLOAT32
+    filters = (signed_weights(weights, declared) if is_hybrid else weights).transpose((3, 0, 1, 2))
+    if not is_hybrid and x.dtype == FLOAT32:
+        y = convolve_transposed(channels_first(x), filters, bias, slides, sides)
+        return activated(y.transpose(to_last), operation)
+    taps = IntegerOperand(filters, Tensor.constant(0, INT8)) if is_hybrid else weights_operand(filters, declared, 0)
+
+    def sums_of(images: IntegerOperand) -> Tensor:
+        one = Tensor.constant(1, FLOAT32)
+        inputs = Dequantized(channels_first(images.codes), one, images.zero_point)
+        codes = Dequantized(taps.codes, one, taps.zero_point)
+        return convolve_transposed(inputs, codes, None, slides, sides, 1, sums_of_codes, INT32).transpose(to_last)
+
+    if is_hybrid:
+        y = _hybrid(x, declared.along(0)[0], sums_of, is_asymmetric=True)
+        return activated(y if bias is None else y + bias, operation)
     require(x.dtype, weights)
-    one = Tensor.constant(1, FLOAT32)
-    inputs, taps = (
-        Dequantized(codes, one, zero_point)
-        for codes, zero_point in (operand(images, source), weights_operand(filters, declared, 0))
-    )
-    sums = convolve_transposed(inputs, taps, None, slides, sides, 1, sums_of_codes, INT32).transpose(to_last)
-    return requantized(
-        sums if bias is None else sums + bias, ratio_of(operation, source.scale, declared.scales), operation
-    )
+    sums, by = sums_of(operand(x, source)), ratio_of(operation, source.scale, declared.scales)
+    return requantized(sums if bias is None else sums + bias, by, operation)

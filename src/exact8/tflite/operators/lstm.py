@@ -41,6 +41,9 @@ def _lacks(operation: Operation) -> str | None:
         return "for states that are not variables"
     if operation.option("diagonal_recurrent_tensors"):
         return "with diagonal weights"
+    cell = operation.input(_CELL)
+    if cell.dtype == _INT16 and cell.scales.size and not 2**-15.5 < cell.scales[0] < 2**-8.5:
+        return "for a cell state whose scale is not from 2^-15 to 2^-9"
     return next((feature for feature, places in _EXTRAS.items() if not given.isdisjoint(places)), None)
 
 
@@ -130,8 +133,7 @@ def _in_floats(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor, 
 def _in_integers(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor, operation: Operation) -> _Advance:
     source, state, is_micro = operation.input(), operation.input(_HIDDEN), operation.is_micro
     cell_scale = float(operation.input(_CELL).scale)
-    if not 0 <= (whole := 15 + round(math.log2(cell_scale))) <= 6:
-        raise ValueError("its cell state's scale must be from 2^-15 to 2^-9")
+    whole = 15 + round(math.log2(cell_scale))
     if not is_micro and len(operation.intermediates) != 5:
         raise ValueError("it lacks the five intermediate tensors that give its scales")
     result = state if is_micro else operation.intermediates[4]
@@ -144,9 +146,8 @@ def _in_integers(x: Tensor, of_input: _Weights, of_state: _Weights, bias: Tensor
         require(INT8, weights.matrix)
         matrix = IntegerOperand(weights.matrix, Tensor.constant(0, INT8))
         sums = integer_matmul(operand(codes, declared), matrix, 0 if is_state else known_part(bias))
-        steps = rescaled(
-            sums, Multiplier.of(weights.scales.astype(precision) * declared.scale / _GATE_STEP), bound=1 << 31
-        )
+        ratios = np.multiply(weights.scales, declared.scale, dtype=precision) / _GATE_STEP
+        steps = rescaled(sums, Multiplier.of(ratios), bound=1 << 31)
         return _within_int16(steps) if is_micro or not is_state else steps
 
     def shifted(values: Tensor, places: int) -> Tensor:

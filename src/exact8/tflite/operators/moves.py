@@ -11,13 +11,15 @@ from exact8.graph.operators import elementwise, indexing, padding, selection
 from exact8.graph.operators import shape as shapes
 from exact8.graph.registry import Sizes
 from exact8.graph.tracing import movement
-from exact8.graph.tracing.tensor import FLOAT32, INT32, INT64, UINT8, Tensor, apply, normalize_axis
+from exact8.graph.tracing.checks import ensure
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, INT64, UINT8, Tensor, apply, normalize_axis
 from exact8.graph.tracing.windows import with_channels_last
 from exact8.numerics import Array
 
 from ..integers import half_away
 from ..model import CODES, Declaration, Operation
-from .stages import dequantized, every_code, mapped
+from .hybrid import signed_weights
+from .stages import every_code, mapped
 from .table import ANY, FLOAT, INDICES, NUMBERS, builtin
 
 _FAR = 2**62
@@ -218,8 +220,15 @@ def pad(x: Tensor, paddings: Array, value: Tensor | None = None, *, operation: O
     return x
 
 
+def _refuse_negative(indices: Tensor) -> None:
+    """The shared kernels would count them from the end."""
+    indices.settle()
+    ensure(apply("greater_equal", indices, 0, dtype=BOOL), "its indices must not be negative")
+
+
 @builtin("GATHER", types=ANY)
 def gather(x: Tensor, indices: Tensor, *, operation: Operation) -> Tensor:
+    _refuse_negative(indices)
     axis, batches = normalize_axis(operation.option("axis"), x.rank), operation.option("batch_dims")
     if not (batches := batches + indices.rank * (batches < 0)):
         return movement.gather(x, indices, axis)
@@ -239,25 +248,28 @@ def gather(x: Tensor, indices: Tensor, *, operation: Operation) -> Tensor:
 
 @builtin("GATHER_ND", types=ANY)
 def gather_nd(x: Tensor, indices: Tensor, *, operation: Operation) -> Tensor:
+    _refuse_negative(indices)
     return indexing.gather_nd(x, indices)
 
 
 @builtin("EMBEDDING_LOOKUP", types=(*FLOAT, "int8", "uint8"), position=1)
 def look_up(indices: Tensor, table: Tensor, *, operation: Operation) -> Tensor:
-    rows, declared = movement.gather(table, indices, normalize_axis(0, table.rank)), operation.input(1)
+    _refuse_negative(indices)
+    axis, declared = normalize_axis(0, table.rank), operation.input(1)
     if operation.output.dtype == table.dtype:
-        return rows
-    if declared.scales.size == 1:
-        return dequantized(rows, declared)
-    scales = movement.gather(Tensor.constant(declared.along(0)[0]), indices, 0)
-    return rows.to(FLOAT32) * scales.reshape((*scales.shape, *(1,) * (table.rank - 1)))
+        return movement.gather(table, indices, axis)
+    rows, scales = movement.gather(signed_weights(table, declared), indices, axis), declared.along(0)[0]
+    if scales.size == 1:
+        return rows.to(FLOAT32) * float(scales[0])
+    of_rows = movement.gather(Tensor.constant(scales), indices, 0)
+    return rows.to(FLOAT32) * of_rows.reshape((*of_rows.shape, *(1,) * (table.rank - 1)))
 
 
 @builtin("ONE_HOT", types=INDICES)
 def one_hot(indices: Tensor, depth: Array, on: Tensor, off: Tensor, *, operation: Operation) -> Tensor:
     axis = normalize_axis(operation.option("axis"), indices.rank + 1)
     places = Tensor.counting(single("depth", depth)).reshape((int(depth.item()), *(1,) * (indices.rank - axis)))
-    is_on = apply("equal", shapes.unsqueeze(indices.to(INT64), np.array([axis])), places, dtype=np.dtype(bool))
+    is_on = apply("equal", shapes.unsqueeze(indices.to(INT64), np.array([axis])), places, dtype=BOOL)
     return elementwise.where(is_on, on.reshape(()), off.reshape(()))
 
 

@@ -7,9 +7,8 @@ import math
 import numpy as np
 
 from exact8.graph.registry import OPERATORS
-from exact8.graph.tracing import reductions
 from exact8.graph.tracing.reductions import reduce
-from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, UINT8, Tensor, apply, normalize_axis
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT32, UINT8, Tensor, normalize_axis
 from exact8.kernels.rows.reduction import Reduction
 from exact8.numerics import INT32_MAX, Array
 
@@ -17,15 +16,13 @@ from .. import integers
 from ..integers import Multiplier
 from ..model import CODES, Operation
 from .moves import single
-from .stages import halved, narrowed, ratio_of, rescaled, where_less
+from .stages import narrowed, ratio_of, rescaled
 from .table import FLOAT, INDICES, NUMBERS, REAL, builtin
 
 _REDUCTIONS = {
     "SUM": Reduction.SUM, "MEAN": Reduction.SUM, "REDUCE_PROD": Reduction.PRODUCT, "REDUCE_MAX": Reduction.MAX,
     "REDUCE_MIN": Reduction.MIN, "REDUCE_ANY": Reduction.MAX, "REDUCE_ALL": Reduction.MIN,
 }  # fmt: skip
-_DIFFERENCE_BITS, _SUM_BITS = 5, 12
-"""Before the point, in a softmax."""
 
 
 @builtin("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", types=NUMBERS)
@@ -69,48 +66,6 @@ def running_sum(x: Tensor, axis: Array, *, operation: Operation) -> Tensor:
     options = {name: int(operation.option(name)) for name in ("exclusive", "reverse")}
     sums: Tensor = OPERATORS["CumSum"][0].function(x, axis, **options)
     return sums
-
-
-@builtin("SOFTMAX", types=REAL)
-def softmax(x: Tensor, *, operation: Operation) -> Tensor:
-    beta, axis, output = operation.option("beta"), normalize_axis(-1, x.rank), operation.output
-    if x.dtype == FLOAT32:
-        return reductions.softmax(x if beta == 1 else x * beta, axis)
-    if output.dtype not in CODES:
-        raise TypeError(f"it is not supported for a result of {output.type_name}")
-    x.settle()
-    powers = (reduce(x, [axis], Reduction.MAX) - x).looked_up(_powers(beta * float(operation.input().scale)))
-    powers.settle()
-    sums = reduce(halved(powers, _SUM_BITS), [axis], Reduction.SUM)
-    headroom = apply("leading_zeros", sums)
-    reciprocals = _over_one_plus(apply("shift_left", sums, headroom) + np.iinfo(INT32).min)
-    shares = halved(apply("high_product", powers, reciprocals), (_SUM_BITS + 31 - 8) - headroom)
-    return narrowed(shares + output.limits[0], output)
-
-
-def _powers(step: float) -> Array:
-    """For each distance under a row's largest code."""
-    point = 31 - _DIFFERENCE_BITS
-    if not step * 2**point > 1:
-        raise ValueError("its beta times its input's scale must be over 2^-26")
-    by, distances = Multiplier.of(min(step * 2**point, INT32_MAX)), np.arange(256)
-    radius = (((1 << _DIFFERENCE_BITS) - 1) << point) >> int(by.exponent)
-    powers = integers.exp_of_negative(by.times(-np.minimum(distances, radius)), _DIFFERENCE_BITS)
-    return np.where(distances <= radius, powers, 0).astype(INT32)
-
-
-def _over_one_plus(x: Tensor) -> Tensor:
-    """With no whole bits, by the steps of `integers.logistic`."""
-    half = apply("shift_right", x, 1) + (1 << 30)
-    guess = apply("high_product", half, round(-32 / 17 * 2**29)) + round(48 / 17 * 2**29)
-    for _ in range(3):
-        guess = guess + apply("high_product", guess, (1 << 29) - apply("high_product", half, guess)) * 4
-    return where_less(guess, 1 << 30, guess * 2, Tensor.constant(INT32_MAX, INT32))
-
-
-@builtin("LOG_SOFTMAX", types=FLOAT)
-def log_softmax(x: Tensor, *, operation: Operation) -> Tensor:
-    return reductions.softmax(x, normalize_axis(-1, x.rank), log=True)
 
 
 @builtin("L2_NORMALIZATION", types=REAL, host=True)
