@@ -66,6 +66,12 @@ def test_a_fault_is_named_at_load(change, message):
             load(file.content(outputs))
 
 
+def test_a_web_page_with_the_suffix_is_called_no_tflite_model(tmp_path):
+    (path := tmp_path / "model.TFLITE").write_text("<!DOCTYPE html>")
+    with pytest.raises(exact8.ModelError, match=r"not a TFLite model.*DOCTYPE"):
+        exact8.InferenceSession(path)
+
+
 def test_the_extra_is_named(monkeypatch):
     content = seeded_classifier()[0].content()
     monkeypatch.setitem(sys.modules, "tflite", None)

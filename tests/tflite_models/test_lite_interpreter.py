@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lite_cases import F32, I8, Case, built, reference, run
+from lite_cases import F32, I8, I32, Case, built, reference, run
 from small_tflite import classifier
 
 import exact8
@@ -109,7 +109,7 @@ def test_a_state_carries_over_until_it_is_reset_but_not_in_a_session(dtype):
         (lambda each: each.resize_tensor_input(0, [-1, 12, 12, 3]), ValueError, "is no shape"),
         (lambda each: each.resize_tensor_input(0, [1, 8, 8, 3], strict=True), RuntimeError, "has the signature"),
         (lambda each: (each.resize_tensor_input(0, [2, 12, 12, 3]), each.invoke()), RuntimeError, "allocate_tensors"),
-        (lambda each: (each.resize_tensor_input(0, [1, 12, 12, 4]), each.allocate_tensors()), ValueError, "do not fit"),
+        (lambda each: (each.resize_tensor_input(0, [1, 12, 12, 4]), each.allocate_tensors()), RuntimeError, "not fit"),
         (lambda each: (each.resize_tensor_input(0, [2**31] * 4), each.allocate_tensors()), ValueError, "memory|large"),
         (lambda each: each.get_signature_runner("other"), ValueError, "one of 'classify'"),
         (pickle.dumps, TypeError, "cannot be pickled"),
@@ -127,6 +127,41 @@ def test_a_bad_call_is_refused_and_does_no_harm(content, numbers, call, error, m
         call(interpreter)
     interpreter.resize_tensor_input(0, images.shape)
     np.testing.assert_equal(run(interpreter, images), expected)
+
+
+def test_open_sizes_may_stand_at_1_until_they_are_resized():
+    c = Case(I8, 1)
+    x = c.input(I8, [1, 1, 1, 3], 0.05, 0, signature=[-1, -1, -1, 3])
+    weights, bias, y = c.parameters(x, [8, 3, 3, 3])
+    c.op("CONV_2D", [x, weights, bias], y, padding=1, stride_h=1, stride_w=1)
+    ours, theirs, images = Interpreter(model_content=c.content()), reference(c.content()), c.numbers([2, 9, 7, 3])
+    ours.allocate_tensors()
+    with pytest.raises(RuntimeError, match="window does not fit"):
+        ours.invoke()
+    for each in (ours, theirs):
+        each.resize_tensor_input(x, images.shape)
+        each.resize_tensor_input(y, [2, 7, 5, 8])
+    np.testing.assert_equal(run(ours, images), run(theirs, images))
+
+
+def test_zeros_need_not_be_valid_inputs():
+    c = Case(F32, 0)
+    ids = c.op("SUB", [c.input(I32, [6]), I32(100)], c.tensor(I32, [6]), fused_activation_function=0)
+    rows = c.op("GATHER", [c.numbers([9]), ids], c.y(), axis=0)
+    c.op("RESHAPE", [rows, c.input(I32, [2])], c.y())
+    ours, inputs = Interpreter(model_content=c.content()), [np.arange(100, 106, dtype=I32), I32([3, 2])]
+    np.testing.assert_equal(run(ours, *inputs), run(reference(c.content()), *inputs))
+    for each in (ours, reference(c.content())):
+        with pytest.raises(RuntimeError):
+            run(each, inputs[0] - 1, inputs[1])
+
+
+def test_every_tensor_of_an_lstm_can_be_read():
+    model = built("UNIDIRECTIONAL_SEQUENCE_LSTM", I8, 1)
+    interpreter = Interpreter(model_content=model.content(), experimental_preserve_all_tensors=True)
+    run(interpreter, *model.values)
+    for details in interpreter.get_tensor_details():
+        assert interpreter.get_tensor(details["index"]).shape == tuple(details["shape"])
 
 
 def test_a_session_has_an_open_batch_and_can_be_pickled(content, numbers):

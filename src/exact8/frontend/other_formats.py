@@ -19,7 +19,7 @@ _FORMATS = {
     rb"\x80[\x02-\x05]": f"this is a Python pickle, such as an older PyTorch checkpoint: {_EXPORT}",
     rb"GGUF": "this is a .gguf file, for llama.cpp: use an ONNX export of the model that it was made from",
     rb"\x89HDF\r\n": "this is an HDF5 file, such as a Keras .h5 model: load it in Keras, and export it to ONNX",
-    rb"\x93NUMPY": "this is a NumPy array, not an ONNX model: pass the path of an .onnx, .pb or .pbtxt file",
+    rb"\x93NUMPY": "this is a NumPy array, not an ONNX model: pass the path of an .onnx, .tflite, .pb or .pbtxt file",
 }
 
 

@@ -33,6 +33,7 @@ MAX_MODEL_BYTES = 2**31 - 1
 """Protobuf's limit."""
 
 _TOO_LARGE = "a model's file holds at most 2 GiB: in ONNX, save the weights as external data and pass the file's path"
+_ONNX_START = b"\x08"
 _TEXT_START = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*+\n)*+"
 _TEXT_GRAPHDEF = re.compile(_TEXT_START + rb"(?:node|versions|library)\s*+:?\s*+[{<\[]")
 # A GraphDef opens with a node, whose first field is its name. In ONNX and in a SavedModel, field 1 is a number.
@@ -169,7 +170,7 @@ def _open_file(path: Path, memory_map: bool) -> Source:
     if path.is_dir():
         if any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt")):
             raise ModelError(f"{label} {_SAVED_MODEL_ADVICE}")
-        raise ModelError(f"{label} is a folder: pass the path of an .onnx, .pb or .pbtxt file")
+        raise ModelError(f"{label} is a folder: pass the path of an .onnx, .tflite, .pb or .pbtxt file")
     if not path.is_file():
         raise ModelError(f"{label} is not a regular file")
     with path.open("rb") as file:  # First, as checkpoints are often too large to read.
@@ -177,7 +178,10 @@ def _open_file(path: Path, memory_map: bool) -> Source:
     if size > MAX_MODEL_BYTES and not _is_tflite(head):  # Its buffers may follow the flatbuffer.
         raise ModelError(f"{label}: {_TOO_LARGE}")
     # A model and its data may both be links into one other folder.
-    return Source(label, _contents(path, memory_map), (path.parent.resolve(), path.resolve().parent), memory_map)
+    source = Source(label, _contents(path, memory_map), (path.parent.resolve(), path.resolve().parent), memory_map)
+    if path.suffix.lower() == ".tflite" and source.is_onnx and head[:1] not in (b"", _ONNX_START):
+        raise ModelError(f"{label} is not a TFLite model, since it lacks the mark TFL3: it starts with {head[:16]!r}")
+    return source
 
 
 def _is_tflite(data: Contents) -> bool:

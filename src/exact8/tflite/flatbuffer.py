@@ -14,11 +14,9 @@ import numpy as np
 from exact8.extras import optional_module
 from exact8.frontend.source import Contents
 from exact8.graph.model import ModelError, quoted
-from exact8.numerics import Array
+from exact8.numerics import MAX_RANK, Array
 
 from .model import Declaration, Model, Operation, Signature, Subgraph
-
-MAX_RANK = 32
 
 _VERSION = 3
 _SUPPORTED_TYPES = ("bool", "float16", "float32", "int8", "int16", "int32", "int64", "uint8")

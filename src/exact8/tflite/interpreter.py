@@ -15,11 +15,9 @@ from exact8.numerics import Array
 from exact8.pickling import public
 from exact8.runtime import resolve_threads
 
-from .model import Declaration, Signature
+from .model import Signature
 from .reader import read_file
 from .tensors import Tensors
-
-_INTEGERS = (int, np.integer)
 
 
 class SignatureRunner:
@@ -36,9 +34,9 @@ class SignatureRunner:
             tensors.resize(declared[name], np.shape(value))
         tensors.allocate()
         for name, value in inputs.items():
-            tensors.write(declared[name], value)
+            tensors.write(declared[name].index, value)
         tensors.invoke()
-        return {name: tensors.read(each).copy() for name, each in self._signature.outputs.items()}
+        return {name: tensors.array(each.index).copy() for name, each in self._signature.outputs.items()}
 
     def get_input_details(self) -> dict[str, dict[str, Any]]:
         return {name: self._tensors.details(each) for name, each in self._signature.inputs.items()}
@@ -69,7 +67,7 @@ class Interpreter:
     ) -> None:
         if (model := model_content if model_path is None else model_path) is None or (model_path and model_content):
             raise ValueError("give either model_path or model_content")
-        if isinstance(model, str | os.PathLike) != (model_content is None):
+        if not isinstance(model, str | os.PathLike if model_content is None else bytes | bytearray | memoryview):
             raise TypeError("model_path must be a path, and model_content must be bytes")
         if experimental_delegates:
             raise ValueError("experimental_delegates are not supported: exact8 runs every operator itself")
@@ -107,20 +105,20 @@ class Interpreter:
 
     def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int] | Array, strict: bool = False) -> None:
         """If `strict`, only sizes that the file leaves open may change."""
-        self._main.resize(self._declaration(input_index), tensor_size, is_strict=strict)
+        self._main.resize(self._main.declaration(input_index), tensor_size, is_strict=strict)
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copies the value, which has the type and shape of an input or a variable."""
-        self._main.write(self._declaration(tensor_index), value)
+        self._main.write(tensor_index, value)
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
         """A copy. A tensor between operators needs `experimental_preserve_all_tensors`."""
-        return self._called(subgraph_index).read(self._declaration(tensor_index, subgraph_index)).copy()
+        return (self._called(subgraph_index) if subgraph_index else self._main).array(tensor_index).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor's own array. Call it anew after each `allocate_tensors` or `invoke`."""
-        tensor = self._declaration(tensor_index)
-        return lambda: self._main.read(tensor)
+        self._main.declaration(tensor_index)
+        return lambda: self._main.array(tensor_index).view()  # Whose shape and type the caller may change.
 
     def get_input_details(self) -> list[dict[str, Any]]:
         return list(map(self._main.details, self._main.subgraph.inputs))
@@ -151,12 +149,6 @@ class Interpreter:
         if subgraph not in self._tensors:
             raise ValueError(f"subgraph_index must be one of {sorted(self._tensors)}, not {subgraph!r}")
         return self._tensors[subgraph]
-
-    def _declaration(self, index: int, subgraph: int = 0) -> Declaration:
-        tensors = self._model.subgraphs[subgraph].tensors
-        if not isinstance(index, _INTEGERS) or not 0 <= index < len(tensors):
-            raise ValueError(f"a tensor's index must be from 0 to {len(tensors) - 1}, not {index!r}")
-        return tensors[index]
 
 
 public(Interpreter, "exact8.tflite")

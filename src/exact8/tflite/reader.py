@@ -30,7 +30,9 @@ def read_file(source: Source) -> Model:
         problems = Counter(problem for index in called for problem in _problems(model.subgraphs[index]))
         if problems:
             lines = [f"{problem} ({count} time(s))" for problem, count in sorted(problems.items())]
-            raise ModelError("\n  ".join(["cannot run this model:", *lines[:_MOST_PROBLEMS]]))
+            if len(lines) > _MOST_PROBLEMS:
+                lines[_MOST_PROBLEMS:] = [f"and {len(lines) - _MOST_PROBLEMS} more"]
+            raise ModelError("\n  ".join(["it needs what exact8 lacks:", *lines]))
     except ModelError as error:
         raise ModelError(f"{source.label}: {error}") from None
     return model

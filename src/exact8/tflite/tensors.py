@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from exact8.graph.allocation import reports_failed_allocations
-from exact8.graph.model import Graph, ModelError, Port, quoted
+from exact8.graph.model import Graph, ModelError, ModelMemoryError, Port, quoted
 from exact8.graph.running.engine import Engine
-from exact8.numerics import Array, Shape, with_plain_booleans
+from exact8.numerics import MAX_RANK, Array, Shape, with_plain_booleans
 from exact8.plan.memory import check_size
 
-from .flatbuffer import MAX_RANK
 from .model import Declaration, Subgraph
 from .reader import Wiring, first_state
+
+
+class RunError(ModelError, RuntimeError):
+    """LiteRT raises a RuntimeError for shapes or values that a model cannot take."""
 
 
 class Tensors:
@@ -28,12 +32,26 @@ class Tensors:
         self._wanted = [each for each in dict.fromkeys(wanted) if each not in self._shapes]
         self._fed = [(self._wiring.names[each], each) for each in (*self._shapes, *self._wiring.variables)]
         self._has_booleans = any(each.dtype == np.bool_ for _, each in self._fed)
-        self._arrays: dict[Declaration, Array] = {}
+        self._keeps_all, self._writable = keeps_all, {each.index for _, each in self._fed}
+        self._arrays: dict[int, Array] = {}
+        """By index. It is empty until they are allocated."""
         self._inner_shapes: dict[Declaration, Shape] = {}
         self._is_allocated = False
         self._repeat: Callable[[], None] | None = None
         self._ports = [Port(name, each.dtype, each.shape) for name, each in self._fed]
-        self._engine = self._engine_for(self._wanted)
+        self._has_unfit_placeholders = False
+        try:
+            self._engine = self._engine_for(self._wanted)
+        except ModelError:  # The file has 1 for each size that it leaves open, which a window may not fit.
+            opened = [tuple(None if size < 0 else size for size in each.signature) for _, each in self._fed]
+            self._ports = [Port(port.name, port.dtype, shape) for port, shape in zip(self._ports, opened, strict=True)]
+            self._engine, self._has_unfit_placeholders = self._engine_for(self._wanted), True
+
+    def declaration(self, index: int) -> Declaration:
+        tensors = self.subgraph.tensors
+        if not isinstance(index, int | np.integer) or not 0 <= index < len(tensors):
+            raise ValueError(f"a tensor's index must be from 0 to {len(tensors) - 1}, not {index!r}")
+        return tensors[index]
 
     def _input_ports(self) -> list[Port]:
         """An axis stays open once it has been resized, so that further sizes need no new engine."""
@@ -56,6 +74,8 @@ class Tensors:
 
     def resize(self, tensor: Declaration, sizes: Sequence[int] | Array, *, is_strict: bool = False) -> None:
         if tensor not in self._shapes:
+            if tensor in self.subgraph.outputs:  # Programs for LiteRT resize those too, though they follow anyway.
+                return
             raise ValueError(f"tensor {quoted(tensor.name)} is not an input")
         shape = tuple(map(operator.index, sizes))
         if min(shape, default=0) < 0 or len(shape) > MAX_RANK:
@@ -68,19 +88,26 @@ class Tensors:
                 f"input {quoted(tensor.name)} has the signature {list(tensor.signature)}, not {list(shape)}"
             )
         if shape != self._shapes[tensor]:
-            self._shapes[tensor], self._is_allocated, self._repeat = shape, False, None
+            self._shapes[tensor], self._arrays = shape, {}
+            self._is_allocated, self._has_unfit_placeholders, self._repeat = False, False, None
+
+    def allocate(self) -> None:
+        if not self._is_allocated:
+            try:
+                _as_litert_fails(self._allocate)
+                self._is_allocated = True
+            finally:
+                self._arrays = self._arrays if self._is_allocated else {}
 
     @reports_failed_allocations
-    def allocate(self) -> None:
+    def _allocate(self) -> None:
         """A run on zeros finds the shapes, and leaves nothing for the first `invoke` to prepare."""
-        if self._is_allocated:
-            return
         for tensor, shape in self._shapes.items():
             try:
                 check_size(tensor.dtype, shape)
             except ValueError as error:
                 raise ModelError(f"input {quoted(tensor.name)}: {error}") from None
-        self._arrays = {tensor: np.zeros(shape, tensor.dtype) for tensor, shape in self._shapes.items()}
+        self._arrays = {tensor.index: np.zeros(shape, tensor.dtype) for tensor, shape in self._shapes.items()}
         if (ports := self._input_ports()) != self._ports:
             earlier, self._ports = self._ports, ports
             try:
@@ -89,56 +116,74 @@ class Tensors:
                 self._ports = earlier
                 raise
         self._inner_shapes.clear()
-        self.reset_variables()
-        keeps_its_arrays = not (self._has_booleans or self._wiring.variables)
-        if keeps_its_arrays and (repeater := self._engine.repeater(self._feeds())):
+        self._start_variables()
+        repeater = None if self._has_unfit_placeholders else self._engine.repeater(self._feeds())
+        if repeater and not (self._has_booleans or self._wiring.variables):
             repeater.run()
             self._repeat = repeater.run
-            self._arrays.update(zip(self._wanted, repeater.outputs, strict=True))
+            self._keep(repeater.outputs)
         else:
-            self._compute_anew()
-        self.reset_variables()
-        self._is_allocated = True
+            with contextlib.suppress(ModelError):  # Zeros may be no valid indices or sizes.
+                self._compute_anew()
+        self._start_variables()
 
     def reset_variables(self) -> None:
-        self._arrays.update((each, first_state(each)) for each in self._wiring.variables)
+        if self._is_allocated:
+            self._start_variables()
+
+    def _start_variables(self) -> None:
+        self._arrays.update((each.index, first_state(each)) for each in self._wiring.variables)
+
+    def _keep(self, results: list[Array]) -> None:
+        self._arrays.update(zip([each.index for each in self._wanted], results, strict=True))
 
     def _feeds(self) -> dict[str, Array]:
         arrays = self._arrays
         if self._has_booleans:
-            return {name: with_plain_booleans(arrays[tensor]) for name, tensor in self._fed}
-        return {name: arrays[tensor] for name, tensor in self._fed}
+            return {name: with_plain_booleans(arrays[tensor.index]) for name, tensor in self._fed}
+        return {name: arrays[tensor.index] for name, tensor in self._fed}
 
     def invoke(self) -> None:
-        if not self._is_allocated:
+        if self._repeat:
+            self._repeat()
+        elif self._is_allocated:
+            _as_litert_fails(self._compute_anew)
+        else:
             raise RuntimeError("call allocate_tensors before invoke, and again after a resize")
-        (self._repeat or self._compute_anew)()
 
     @reports_failed_allocations
     def _compute_anew(self) -> None:
-        self._arrays.update(zip(self._wanted, self._engine.run(self._feeds()), strict=True))
+        self._keep(self._engine.run(self._feeds()))
 
-    def write(self, tensor: Declaration, value: Any) -> None:
-        if tensor not in self._shapes and not tensor.is_variable:
-            raise ValueError(f"tensor {quoted(tensor.name)} is neither an input nor a variable")
-        own, given = self._own(tensor), np.asarray(value)
+    def write(self, index: int, value: Any) -> None:
+        own, given = self.array(index), np.asarray(value)
+        if index not in self._writable:
+            raise ValueError(f"tensor {quoted(self.declaration(index).name)} is neither an input nor a variable")
         if given.shape != own.shape or (given.dtype != own.dtype and given.dtype.newbyteorder() != own.dtype):
-            wanted = f"{own.dtype} of shape {list(own.shape)}"
-            raise ValueError(
-                f"tensor {quoted(tensor.name)} is {wanted}, not {given.dtype} of shape {list(given.shape)}"
-            )
+            wanted, found = (f"{each.dtype} of shape {list(each.shape)}" for each in (own, given))
+            raise ValueError(f"tensor {quoted(self.declaration(index).name)} is {wanted}, not {found}")
         own[...] = given
 
-    def read(self, tensor: Declaration) -> Array:
-        """A view, so that the caller cannot change the array's own shape or type."""
-        return self._own(tensor).view()
-
-    def _own(self, tensor: Declaration) -> Array:
-        if self._is_allocated and (array := self._arrays.get(tensor)) is not None:
-            return array
+    def array(self, index: int) -> Array:
+        """The tensor's own. That of a constant cannot be written."""
+        try:
+            return self._arrays[index]
+        except (KeyError, TypeError):
+            pass
+        tensor = self.declaration(index)
         if tensor.value is not None and tensor not in self._shapes:
-            return np.broadcast_to(tensor.value, tensor.shape)  # Which cannot be written.
-        advice = "pass experimental_preserve_all_tensors=True" if self._is_allocated else "call allocate_tensors"
+            return np.broadcast_to(tensor.value, tensor.shape)
+        if not self._is_allocated:
+            advice = "call allocate_tensors"
+        elif tensor in self._wanted:
+            advice = "call invoke"
+        elif not self._keeps_all:
+            advice = "pass experimental_preserve_all_tensors=True"
+        elif tensor.dtype.itemsize:  # No operator computes it. An LSTM has such, only for their scales.
+            check_size(tensor.dtype, tensor.shape)
+            return np.zeros(tensor.shape, tensor.dtype)
+        else:
+            advice = f"{tensor.type_name} is not supported"
         raise ValueError(f"tensor {quoted(tensor.name)} has no data: {advice}")
 
     def details(self, tensor: Declaration) -> dict[str, Any]:
@@ -156,9 +201,20 @@ class Tensors:
         }  # fmt: skip
 
     def _shape(self, tensor: Declaration) -> Shape:
-        if tensor in self._shapes or tensor in self._arrays:
-            return self._shapes[tensor] if tensor in self._shapes else self._arrays[tensor].shape
+        if tensor in self._shapes or tensor.index in self._arrays:
+            return self._shapes[tensor] if tensor in self._shapes else self._arrays[tensor.index].shape
         if self._is_allocated and not self._inner_shapes and any(x.shape != shape for x, shape in self._shapes.items()):
-            arrays = self._engine_for(self._computed).run(self._feeds())
-            self._inner_shapes = {each: array.shape for each, array in zip(self._computed, arrays, strict=True)}
+            self._inner_shapes = {each: each.shape for each in self._computed}
+            with contextlib.suppress(ModelError):
+                arrays = self._engine_for(self._computed).run(self._feeds())
+                self._inner_shapes = {each: array.shape for each, array in zip(self._computed, arrays, strict=True)}
         return self._inner_shapes.get(tensor, tensor.shape)
+
+
+def _as_litert_fails(work: Callable[[], None]) -> None:
+    try:
+        work()
+    except ModelMemoryError:
+        raise
+    except ModelError as error:
+        raise RunError(str(error)) from error.__cause__
