@@ -90,6 +90,11 @@ def function(kernel: Kernel, *, keeps_gil: bool = False) -> Callable[..., None]:
     return (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(None, *types)(address(kernel))
 
 
+def bound_call(kernel: Kernel, *pointers: int | bytes) -> Callable[[], None]:
+    """As `function(kernel, keeps_gil=True)` on these. Converting them only once halves the cost of a call."""
+    return functools.partial(ctypes.PYFUNCTYPE(None)(address(kernel)), *map(ctypes.c_void_p.from_param, pointers))
+
+
 @_uses_llvm
 def assembly(kernel: Kernel) -> str:
     """The kernel's assembly text, for any target."""

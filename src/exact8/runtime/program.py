@@ -198,12 +198,13 @@ class BoundProgram:
         """Does what `run(arrays)` does, with less Python. With its own workspace, it serves one thread at a time."""
         workspace = Workspace(self._workspace_bytes, set())
         given = self._pack_buffers(0, self._address, workspace.address, *map(address_of, arrays))
-        run, record, threads = self._run, self._record.offset, self._threads
+        scheduler, threads = RunProgram(jit.host_architecture()), self._threads
+        run = jit.bound_call(scheduler, self._record.offset, given, workspace.address, POOL.address)
 
-        def repeat(_kept_alive: object = (self, tuple(arrays))) -> None:
+        def repeat(_kept_alive: object = (self, tuple(arrays), given, workspace)) -> None:
             if threads > 1:
                 POOL.wake(threads)
-            run(record, given, workspace.address, POOL.address)
+            run()
 
         return repeat
 

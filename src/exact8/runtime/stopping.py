@@ -28,6 +28,8 @@ CHECK_NANOSECONDS = 100_000_000
 """Long beside the 5 ms that a check waits for the GIL while another thread runs Python."""
 
 _NEVER = 2**63 - 1
+# Reading the clock costs a tenth of a tiny step. So after a poll that came this soon, a few do nothing.
+_SOON_NANOSECONDS, _IDLE_POLLS = 20_000, 3
 
 
 class StopFlag(Protocol):
@@ -106,11 +108,15 @@ class Watch:
         self._architecture, self._python, self._thread_state = architecture, interpreter, thread_state
         self._due = Var(0)
         """0 until the first poll, so that a run of one task reads no clock."""
+        self._polled, self._idle_polls = Var(0), Var(0)
         self.may_go_on = Var(jit.constant(BOOL, 1))
 
     def poll(self) -> None:
-        with when(self._due != _NEVER):
+        self._idle_polls -= 1
+        with when((self._due != _NEVER) & (self._idle_polls < 0)):
             now = self._now()
+            self._idle_polls.set(jit.select(now - self._polled < _SOON_NANOSECONDS, _IDLE_POLLS, 0))
+            self._polled.set(now)
             with when(self._due == 0):
                 self._due.set(now + self._python.check_nanoseconds)
             with when(now >= self._due):

@@ -156,11 +156,14 @@ class Tensors:
         self._keep(self._engine.run(self._feeds()))
 
     def write(self, index: int, value: Any) -> None:
-        own, given = self.array(index), np.asarray(value)
-        if index not in self._writable:
-            raise ValueError(f"tensor {quoted(self.declaration(index).name)} is neither an input nor a variable")
-        if given.shape != own.shape or (given.dtype != own.dtype and given.dtype.newbyteorder() != own.dtype):
-            wanted, found = (f"{each.dtype} of shape {list(each.shape)}" for each in (own, given))
+        own = self._arrays.get(index) if index in self._writable else None
+        if own is None:
+            if (tensor := self.declaration(index)).index not in self._writable:
+                raise ValueError(f"tensor {quoted(tensor.name)} is neither an input nor a variable")
+            raise ValueError(f"tensor {quoted(tensor.name)} has no data: call allocate_tensors")
+        given = value if type(value) is np.ndarray else np.asarray(value)
+        if given.shape != own.shape or (given.dtype is not own.dtype and given.dtype.str[1:] != own.dtype.str[1:]):
+            wanted, found = _described(own), _described(given)
             raise ValueError(f"tensor {quoted(self.declaration(index).name)} is {wanted}, not {found}")
         own[...] = given
 
@@ -209,6 +212,10 @@ class Tensors:
                 arrays = self._engine_for(self._computed).run(self._feeds())
                 self._inner_shapes = {each: array.shape for each, array in zip(self._computed, arrays, strict=True)}
         return self._inner_shapes.get(tensor, tensor.shape)
+
+
+def _described(array: Array) -> str:
+    return f"{array.dtype} of shape {list(array.shape)}"
 
 
 def _as_litert_fails(work: Callable[[], None]) -> None:

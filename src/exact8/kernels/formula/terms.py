@@ -30,7 +30,7 @@ Emitter: TypeAlias = Callable[..., Value]
 OPERATIONS: dict[str, Emitter] = {}
 PLAIN_OPERATIONS = frozenset((
     "add", "subtract", "multiply", "fma", "cast", "convert", "clamp", "at_least", "at_most", "round_half_even",
-    "nearest_int32", "shift_right", "high_product", "rescale_half_up", "rescale_half_away",
+    "nearest_int32", "nearest_away", "shift_right", "high_product", "rescale_half_up", "rescale_half_away",
 ))  # fmt: skip
 """Those that take a few instructions, and no branch or memory."""
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import F16, F32, F64, I8, I16, I32, U16, Pointer, Type, Value, Var, loop, strips, when
+from exact8.jit import F16, F32, F64, I8, I16, I32, U8, U16, Pointer, Type, Value, Var, loop, strips, when
 from exact8.numerics import Span, ceil_div
 from exact8.runtime import Ref, Step, read
 
@@ -42,6 +42,8 @@ class _Arguments(NamedTuple):
 class QuantizeRows(IsaKernel):
     real: Type
     scale: Type
+
+    zero_point: ClassVar[int] = 0
 
     def emit(self, arguments: Pointer, buffers: Pointer, task: Value, scratch: Pointer) -> None:
         args = read(_Arguments, arguments, buffers)
@@ -73,7 +75,7 @@ class QuantizeRows(IsaKernel):
             scale.set(coarse.to(F32))
         with when(~is_usable):
             for column, lanes in strips(0, columns, self.widths):
-                (codes + column).store(jit.constant(I8.x(lanes), 0))
+                (codes + column).store(jit.constant(U8.x(lanes), self.zero_point).view(I8))
         return jit.select(is_usable, scale, jit.select(largest == 0, jit.constant(F32, 1), math.nan))
 
     def _largest_magnitude(self, values: Pointer, columns: Value) -> Value:
@@ -100,10 +102,18 @@ class QuantizeRows(IsaKernel):
         """Needs no clamp: two roundings cannot take 127 as far as 127.5."""
         for column, lanes in strips(0, columns, widths):
             scaled = in_steps(self._to_float((values + column).load(lanes)))
-            (codes + column).store(self.isa.saturate(nearest_half_away(scaled), I8))
+            steps = self.isa.saturate(nearest_half_away(scaled), I8)
+            (codes + column).store((steps.view(U8) + self.zero_point).view(I8))
 
     def _to_float(self, bits: Value) -> Value:
         return self.isa.widen_half(bits.view(U16)) if self.real == F16 else bits.view(F32)
+
+
+@dataclass(frozen=True)
+class QuantizeUnsignedRows(QuantizeRows):
+    """The same codes as uint8, which an unsigned multiply instruction reads in place."""
+
+    zero_point: ClassVar[int] = 128
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,16 @@ import numpy as np
 
 from exact8.graph.tracing.matmul import integer_matmul, matmul
 from exact8.graph.tracing.products import IntegerOperand
-from exact8.graph.tracing.tensor import FLOAT32, INT32, Tensor, require
+from exact8.graph.tracing.tensor import FLOAT32, INT32, Tensor, apply, require
 from exact8.numerics import INT32_MAX, Array
 
 from ..model import Declaration, Operation
 from .hybrid import quantize_rows, signed_weights
-from .stages import activated, as_stored, code_bounds, fused_bounds, ratio_of, requantized, rounded
+from .stages import activated, as_stored, ratio_of, requantized, to_output
 from .table import FLOAT, REAL, builtin
+
+_FAR = 1 << 30
+"""Beyond every code, and within int32."""
 
 
 def operand(codes: Tensor, declared: Declaration) -> IntegerOperand:
@@ -94,7 +97,10 @@ def fully_connected(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, o
         by = ratio_of(operation, source.scale, declared.scales)
         return requantized(sums, by, operation, bound_on_sums(depth, bias))
     ratio = np.squeeze(float(source.scale) * declared.scales.astype(np.float64) / float(output.scale))
-    return rounded(sums.to(np.float64) * ratio, output, code_bounds(output, *fused_bounds(operation)))
+    reals = sums.to(np.float64) * ratio
+    if bound_on_sums(depth, bias) * ratio.max() > _FAR:
+        reals = apply("clamp", reals, -_FAR, _FAR)
+    return to_output(lambda lift: apply("nearest_away", reals, dtype=INT32) + (output.zero_point + lift), operation)
 
 
 @builtin("BATCH_MATMUL", types=(*FLOAT, "int8"))

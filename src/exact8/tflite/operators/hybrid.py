@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from exact8.graph.tracing.reductions import reduce
-from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT8, INT32, Tensor, apply
+from exact8.graph.tracing.tensor import BOOL, FLOAT32, INT8, INT32, UINT8, Tensor, apply
 from exact8.graph.tracing.trace import Trace
 from exact8.kernels.rows.reduction import Reduction
+from exact8.kernels.rows.symmetric import QuantizeRows, QuantizeUnsignedRows
 from exact8.plan.operations import RowQuantization
 
 from ..model import Declaration
+from .lifting import is_worth_lifting
 
 
 class QuantizedRows(NamedTuple):
@@ -27,10 +29,11 @@ def quantize_rows(x: Tensor, *, is_asymmetric: bool, is_recurrent: bool = False)
     if is_recurrent:
         return _symmetrically_in_formulas(x)
     trace = Trace.current()
-    values, codes, scales = x.dense(), trace.allocate(INT8, x.shape), trace.allocate(FLOAT32, (*x.shape[:-1], 1))
+    dtype, scheme = (UINT8, QuantizeUnsignedRows) if is_worth_lifting(INT8) else (INT8, QuantizeRows)
+    values, codes, scales = x.dense(), trace.allocate(dtype, x.shape), trace.allocate(FLOAT32, (*x.shape[:-1], 1))
     if x.size:
-        trace.add(RowQuantization(values, codes.ref, scales))
-    return QuantizedRows(Tensor.of(codes), Tensor.of(scales), Tensor.constant(0, INT8))
+        trace.add(RowQuantization(values, codes.ref, scales, scheme))
+    return QuantizedRows(Tensor.of(codes), Tensor.of(scales), Tensor.constant(scheme.zero_point, dtype))
 
 
 def _symmetrically_in_formulas(x: Tensor) -> QuantizedRows:

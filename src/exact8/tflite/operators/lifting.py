@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from exact8.graph.tracing.quantized import Structured
-from exact8.graph.tracing.tensor import INT8, UINT8, Tensor
+from exact8.graph.tracing.tensor import INT8, INT32, UINT8, Tensor, apply
 from exact8.graph.tracing.trace import Trace
 from exact8.kernels.matmul.multipliers import multiplier_for_any_weights
 from exact8.numerics import DType, Shape
@@ -17,6 +17,8 @@ class Lifted(Structured):
         self.unsigned = unsigned
 
     def _lower(self) -> Tensor:
+        if self.unsigned.is_pending:  # An output stage stays in registers only if it narrows last.
+            return apply("saturate", self.unsigned.to(INT32) - LIFT, dtype=INT8)
         return self.unsigned.to(INT8) + -LIFT
 
     def reshape(self, shape: Shape) -> Tensor:

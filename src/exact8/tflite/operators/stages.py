@@ -120,9 +120,9 @@ def to_output(codes: Callable[[int], Tensor], operation: Operation) -> Tensor:
     return narrowed(codes(0), output, (low, high))
 
 
-def rounded(reals: Tensor, output: Declaration, bounds: tuple[int, int] | None = None) -> Tensor:
+def rounded(reals: Tensor, output: Declaration) -> Tensor:
     """From floats in units of the output's scale to its codes, with halves away from zero."""
-    low, high = (bound - output.zero_point for bound in bounds or output.limits)
+    low, high = (bound - output.zero_point for bound in output.limits)
     return narrowed(apply("nearest_away", apply("clamp", reals, low, high), dtype=INT32) + output.zero_point, output)
 
 
