@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from .types import I32, I64
-from .values import Value, constant, shuffle
+from .types import I8, I32, I64
+from .values import Value, clamp, constant, shuffle
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
     """A mask of so many lanes. The count may be negative, or more than there are, but must fit in int32."""
+    if lanes > 16:  # One comparison of bytes, where int32 would take several vectors.
+        return constant(I8.x(lanes), range(lanes)) < clamp(count, 0, lanes).to(I8)
     return constant(I32.x(lanes), range(lanes)) < count.to(I32)
 
 

@@ -34,7 +34,7 @@ class SignatureRunner:
             tensors.resize(declared[name], np.shape(value))
         tensors.allocate()
         for name, value in inputs.items():
-            tensors.write(declared[name].index, value)
+            tensors.write(declared[name], value)
         tensors.invoke()
         return {name: tensors.array(each.index).copy() for name, each in self._signature.outputs.items()}
 
@@ -97,7 +97,7 @@ class Interpreter:
         self._main.allocate()
 
     def invoke(self) -> None:
-        self._main.invoke()
+        (self._main.repeat or self._main.invoke)()
 
     def reset_all_variables(self) -> None:
         for tensors in self._tensors.values():
@@ -109,7 +109,14 @@ class Interpreter:
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copies the value, which has the type and shape of an input or a variable."""
-        self._main.write(tensor_index, value)
+        try:  # A tiny model takes little longer than this call, so the usual case comes first.
+            own, dtype, shape = self._main.inputs[tensor_index]
+            if value.dtype is dtype and value.shape == shape:
+                own[...] = value
+                return
+        except (KeyError, TypeError, AttributeError):
+            pass
+        self._main.write(self._main.declaration(tensor_index), value)
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
         """A copy. A tensor between operators needs `experimental_preserve_all_tensors`."""

@@ -12,7 +12,7 @@ import numpy as np
 from exact8.graph.allocation import reports_failed_allocations
 from exact8.graph.model import Graph, ModelError, ModelMemoryError, Port, quoted
 from exact8.graph.running.engine import Engine
-from exact8.numerics import MAX_RANK, Array, Shape, with_plain_booleans
+from exact8.numerics import MAX_RANK, Array, DType, Shape, with_plain_booleans
 from exact8.plan.memory import check_size
 
 from .model import Declaration, Subgraph
@@ -32,12 +32,9 @@ class Tensors:
         self._wanted = [each for each in dict.fromkeys(wanted) if each not in self._shapes]
         self._fed = [(self._wiring.names[each], each) for each in (*self._shapes, *self._wiring.variables)]
         self._has_booleans = any(each.dtype == np.bool_ for _, each in self._fed)
-        self._keeps_all, self._writable = keeps_all, {each.index for _, each in self._fed}
-        self._arrays: dict[int, Array] = {}
-        """By index. It is empty until they are allocated."""
+        self._keeps_all = keeps_all
         self._inner_shapes: dict[Declaration, Shape] = {}
-        self._is_allocated = False
-        self._repeat: Callable[[], None] | None = None
+        self._release()
         self._ports = [Port(name, each.dtype, each.shape) for name, each in self._fed]
         self._has_unfit_placeholders = False
         try:
@@ -46,6 +43,14 @@ class Tensors:
             opened = [tuple(None if size < 0 else size for size in each.signature) for _, each in self._fed]
             self._ports = [Port(port.name, port.dtype, shape) for port, shape in zip(self._ports, opened, strict=True)]
             self._engine, self._has_unfit_placeholders = self._engine_for(self._wanted), True
+
+    def _release(self) -> None:
+        self._is_allocated = False
+        self._arrays: dict[int, Array] = {}
+        self.inputs: dict[int, tuple[Array, DType, Shape]] = {}
+        """By index, as those are: what a value must match to be copied in with no further check."""
+        self.repeat: Callable[[], None] | None = None
+        """Does all that `invoke` does, if the model is one native call on arrays that stay."""
 
     def declaration(self, index: int) -> Declaration:
         tensors = self.subgraph.tensors
@@ -88,16 +93,16 @@ class Tensors:
                 f"input {quoted(tensor.name)} has the signature {list(tensor.signature)}, not {list(shape)}"
             )
         if shape != self._shapes[tensor]:
-            self._shapes[tensor], self._arrays = shape, {}
-            self._is_allocated, self._has_unfit_placeholders, self._repeat = False, False, None
+            self._shapes[tensor], self._has_unfit_placeholders = shape, False
+            self._release()
 
     def allocate(self) -> None:
-        if not self._is_allocated:
-            try:
+        try:
+            if not self._is_allocated:
                 _as_litert_fails(self._allocate)
-                self._is_allocated = True
-            finally:
-                self._arrays = self._arrays if self._is_allocated else {}
+        except BaseException:
+            self._release()
+            raise
 
     @reports_failed_allocations
     def _allocate(self) -> None:
@@ -108,6 +113,7 @@ class Tensors:
             except ValueError as error:
                 raise ModelError(f"input {quoted(tensor.name)}: {error}") from None
         self._arrays = {tensor.index: np.zeros(shape, tensor.dtype) for tensor, shape in self._shapes.items()}
+        self.inputs = {index: (array, array.dtype, array.shape) for index, array in self._arrays.items()}
         if (ports := self._input_ports()) != self._ports:
             earlier, self._ports = self._ports, ports
             try:
@@ -120,12 +126,13 @@ class Tensors:
         repeater = None if self._has_unfit_placeholders else self._engine.repeater(self._feeds())
         if repeater and not (self._has_booleans or self._wiring.variables):
             repeater.run()
-            self._repeat = repeater.run
+            self.repeat = repeater.run
             self._keep(repeater.outputs)
         else:
             with contextlib.suppress(ModelError):  # Zeros may be no valid indices or sizes.
                 self._compute_anew()
         self._start_variables()
+        self._is_allocated = True
 
     def reset_variables(self) -> None:
         if self._is_allocated:
@@ -144,27 +151,21 @@ class Tensors:
         return {name: arrays[tensor.index] for name, tensor in self._fed}
 
     def invoke(self) -> None:
-        if self._repeat:
-            self._repeat()
-        elif self._is_allocated:
-            _as_litert_fails(self._compute_anew)
-        else:
+        if not self._is_allocated:
             raise RuntimeError("call allocate_tensors before invoke, and again after a resize")
+        _as_litert_fails(self.repeat or self._compute_anew)
 
     @reports_failed_allocations
     def _compute_anew(self) -> None:
         self._keep(self._engine.run(self._feeds()))
 
-    def write(self, index: int, value: Any) -> None:
-        own = self._arrays.get(index) if index in self._writable else None
-        if own is None:
-            if (tensor := self.declaration(index)).index not in self._writable:
-                raise ValueError(f"tensor {quoted(tensor.name)} is neither an input nor a variable")
-            raise ValueError(f"tensor {quoted(tensor.name)} has no data: call allocate_tensors")
-        given = value if type(value) is np.ndarray else np.asarray(value)
-        if given.shape != own.shape or (given.dtype is not own.dtype and given.dtype.str[1:] != own.dtype.str[1:]):
-            wanted, found = _described(own), _described(given)
-            raise ValueError(f"tensor {quoted(self.declaration(index).name)} is {wanted}, not {found}")
+    def write(self, tensor: Declaration, value: Any) -> None:
+        if tensor not in self._shapes and not tensor.is_variable:
+            raise ValueError(f"tensor {quoted(tensor.name)} is neither an input nor a variable")
+        own, given = self.array(tensor.index), np.asarray(value)
+        if given.shape != own.shape or given.dtype.str[1:] != own.dtype.str[1:]:
+            wanted, found = (f"{each.dtype} of shape {list(each.shape)}" for each in (own, given))
+            raise ValueError(f"tensor {quoted(tensor.name)} is {wanted}, not {found}")
         own[...] = given
 
     def array(self, index: int) -> Array:
@@ -212,10 +213,6 @@ class Tensors:
                 arrays = self._engine_for(self._computed).run(self._feeds())
                 self._inner_shapes = {each: array.shape for each, array in zip(self._computed, arrays, strict=True)}
         return self._inner_shapes.get(tensor, tensor.shape)
-
-
-def _described(array: Array) -> str:
-    return f"{array.dtype} of shape {list(array.shape)}"
 
 
 def _as_litert_fails(work: Callable[[], None]) -> None:

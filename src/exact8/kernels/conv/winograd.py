@@ -74,7 +74,8 @@ def pays(isa: Isa, weights: Shape, window: Window, pixels: Shape) -> bool:
         return False
     tiles, weight_bytes = _tile_count(pixels), _POINTS * inputs * round_up(outputs, dot.channels) * I16.size
     filters = ceil_div(tiles, _MIN_BLOCK_TILES) * _FILTER_COST
-    ours = weight_bytes / 32 * (tiles * dot.cost / 2 + filters) + tiles * (inputs + outputs) * _tile_cost(dot)
+    products = max(tiles, dot.lanes // 2) * dot.cost / 2  # With fewer tiles, wide vectors wait for the filters.
+    ours = weight_bytes / 32 * (products + filters) + tiles * (inputs + outputs) * _tile_cost(dot)
     direct = min(multiplier.typical_cost for multiplier in integer_multipliers(isa))
     return ours < math.prod(pixels) * math.prod(weights) / 32 * direct
 
