@@ -62,6 +62,10 @@ class Dot(ABC):
         """For a matrix's last panel, whose columns fill so many vectors. By default that is padded to a whole one."""
         return self
 
+    def for_one_row(self) -> Dot:
+        """Without the tile's other rows, if starting them has been measured to matter."""
+        return self
+
     @abstractmethod
     def load_weights(self, groups: Sequence[Pointer]) -> Any:
         """Load one accumulator's weights, from one address for each group of the chain."""

@@ -28,6 +28,9 @@ class Vpdpbusd(Dot):
         """It is taller, as far as the registers for the rows' addresses go."""
         return replace(self, rows=8, vectors=vectors) if vectors < self.vectors else self
 
+    def for_one_row(self) -> Dot:
+        return replace(self, rows=1)
+
     def load_weights(self, groups: Sequence[Pointer]) -> Value:
         return groups[0].view(I32).load(self.lanes)
 

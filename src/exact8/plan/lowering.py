@@ -117,7 +117,8 @@ def _(operation: operations.MatrixProduct, how: Lowering) -> Iterator[Lowered]:
     if same(math.prod(operation.right_batch), 1):
         left = left.as_matrix() or left
     planes = Planes.of_batch(left, operation.right_batch, shape[:-2], how.rows_of(shape))
-    step = gemm_step(how.isa, Activations.matrix(left), right, planes, how.stage_of(operation), how.threads)
+    stage, is_one_row = how.stage_of(operation), how.rows is None and same(row_count(shape), 1)
+    step = gemm_step(how.isa, Activations.matrix(left), right, planes, stage, how.threads, is_one_row=is_one_row)
     kind = "int8" if isinstance(right.weights.multiplier, IntegerBlocks) else _float_or("int8", left)
     yield Lowered(step, f"matmul, {right.weights}", kind)
 

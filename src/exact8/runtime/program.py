@@ -200,13 +200,13 @@ class BoundProgram:
         given = self._pack_buffers(0, self._address, workspace.address, *map(address_of, arrays))
         scheduler, threads = RunProgram(jit.host_architecture()), self._threads
         run = jit.bound_call(scheduler, self._record.offset, given, workspace.address, POOL.address)
+        vars(run)["kept_alive"] = self, tuple(arrays), given, workspace
 
-        def repeat(_kept_alive: object = (self, tuple(arrays), given, workspace)) -> None:
-            if threads > 1:
-                POOL.wake(threads)
+        def run_in_threads() -> None:
+            POOL.wake(threads)
             run()
 
-        return repeat
+        return run_in_threads if threads > 1 else run
 
     def _time_steps(self, given: bytes, workspace: Workspace, timings: list[float]) -> None:
         for index in range(self._fields.step_count):

@@ -96,6 +96,7 @@ class Interpreter:
         """Needed before the first `invoke`, and after a resize. It prepares the kernels, and resets the variables."""
         self._main.allocate()
 
+    # A tiny model takes little longer than the three calls that run it, so each has a short way for the usual case.
     def invoke(self) -> None:
         (self._main.repeat or self._main.invoke)()
 
@@ -109,7 +110,7 @@ class Interpreter:
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copies the value, which has the type and shape of an input or a variable."""
-        try:  # A tiny model takes little longer than this call, so the usual case comes first.
+        try:
             own, dtype, shape = self._main.inputs[tensor_index]
             if value.dtype is dtype and value.shape == shape:
                 own[...] = value
@@ -120,7 +121,11 @@ class Interpreter:
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
         """A copy. A tensor between operators needs `experimental_preserve_all_tensors`."""
-        return (self._called(subgraph_index) if subgraph_index else self._main).array(tensor_index).copy()
+        try:
+            array = self._tensors[subgraph_index].arrays[tensor_index]
+        except (KeyError, TypeError):
+            array = self._called(subgraph_index).array(tensor_index)
+        return array.copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor's own array. Call it anew after each `allocate_tensors` or `invoke`."""

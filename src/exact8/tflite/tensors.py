@@ -46,9 +46,10 @@ class Tensors:
 
     def _release(self) -> None:
         self._is_allocated = False
-        self._arrays: dict[int, Array] = {}
+        self.arrays: dict[int, Array] = {}
+        """By index."""
         self.inputs: dict[int, tuple[Array, DType, Shape]] = {}
-        """By index, as those are: what a value must match to be copied in with no further check."""
+        """With what a value must match to be copied in with no further check."""
         self.repeat: Callable[[], None] | None = None
         """Does all that `invoke` does, if the model is one native call on arrays that stay."""
 
@@ -112,8 +113,8 @@ class Tensors:
                 check_size(tensor.dtype, shape)
             except ValueError as error:
                 raise ModelError(f"input {quoted(tensor.name)}: {error}") from None
-        self._arrays = {tensor.index: np.zeros(shape, tensor.dtype) for tensor, shape in self._shapes.items()}
-        self.inputs = {index: (array, array.dtype, array.shape) for index, array in self._arrays.items()}
+        self.arrays = {tensor.index: np.zeros(shape, tensor.dtype) for tensor, shape in self._shapes.items()}
+        self.inputs = {index: (array, array.dtype, array.shape) for index, array in self.arrays.items()}
         if (ports := self._input_ports()) != self._ports:
             earlier, self._ports = self._ports, ports
             try:
@@ -139,13 +140,13 @@ class Tensors:
             self._start_variables()
 
     def _start_variables(self) -> None:
-        self._arrays.update((each.index, first_state(each)) for each in self._wiring.variables)
+        self.arrays.update((each.index, first_state(each)) for each in self._wiring.variables)
 
     def _keep(self, results: list[Array]) -> None:
-        self._arrays.update(zip([each.index for each in self._wanted], results, strict=True))
+        self.arrays.update(zip([each.index for each in self._wanted], results, strict=True))
 
     def _feeds(self) -> dict[str, Array]:
-        arrays = self._arrays
+        arrays = self.arrays
         if self._has_booleans:
             return {name: with_plain_booleans(arrays[tensor.index]) for name, tensor in self._fed}
         return {name: arrays[tensor.index] for name, tensor in self._fed}
@@ -170,11 +171,9 @@ class Tensors:
 
     def array(self, index: int) -> Array:
         """The tensor's own. That of a constant cannot be written."""
-        try:
-            return self._arrays[index]
-        except (KeyError, TypeError):
-            pass
         tensor = self.declaration(index)
+        if index in self.arrays:
+            return self.arrays[index]
         if tensor.value is not None and tensor not in self._shapes:
             return np.broadcast_to(tensor.value, tensor.shape)
         if not self._is_allocated:
@@ -205,8 +204,8 @@ class Tensors:
         }  # fmt: skip
 
     def _shape(self, tensor: Declaration) -> Shape:
-        if tensor in self._shapes or tensor.index in self._arrays:
-            return self._shapes[tensor] if tensor in self._shapes else self._arrays[tensor.index].shape
+        if tensor in self._shapes or tensor.index in self.arrays:
+            return self._shapes[tensor] if tensor in self._shapes else self.arrays[tensor.index].shape
         if self._is_allocated and not self._inner_shapes and any(x.shape != shape for x, shape in self._shapes.items()):
             self._inner_shapes = {each: each.shape for each in self._computed}
             with contextlib.suppress(ModelError):

@@ -111,8 +111,9 @@ class Gemm(Kernel):
 
 
 def gemm_step(
-    isa: Isa, activations: Activations, operand: RightOperand, planes: Planes, output: OutputStage, threads: int
-) -> Step:
+    isa: Isa, activations: Activations, operand: RightOperand, planes: Planes, output: OutputStage, threads: int,
+    *, is_one_row: bool = False,
+) -> Step:  # fmt: skip
     """At least one plane has rows to compute."""
     weights = operand.weights
     multiplier, depth, width = weights.multiplier, weights.padded_depth, weights.multiplier.block_channels
@@ -141,7 +142,7 @@ def gemm_step(
     *offsets, end = scratch_offsets(sizes)
     patches = activations.patches_of_plane(planes.height)
     unmoved = None if in_place or flip or operand.needs_row_sums else patches
-    supply = RowSupply(block_rows, depth, activations.dtype, input_pitch, operand.needs_row_sums, unmoved)
+    supply = RowSupply(block_rows, depth, activations.dtype, input_pitch, operand.needs_row_sums, unmoved, is_one_row)
     plan, end, finished = multiplier.plan(weights, supply, output, end)
 
     arguments = _Arguments(

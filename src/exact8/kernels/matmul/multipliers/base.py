@@ -80,6 +80,8 @@ class RowSupply(NamedTuple):
     needs_sums: bool
     patches: Patches | None = None
     """If the nest would copy them only because they are not whole rows, a multiplier may read them where they lie."""
+    is_one_row: bool = False
+    """Whether no run can have more, so that a kernel for just one causes no compilation later."""
 
 
 class MultiplierPlan(NamedTuple):

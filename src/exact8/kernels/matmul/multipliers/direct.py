@@ -118,6 +118,8 @@ class DirectMultiplier(DenseMultiplier):
             elif stage and spare:
                 last, finished = replace(last, stage=None), columns - rest
             whole = whole if columns > rest else last
+        if rows.is_one_row:
+            whole, last = (replace(each, dot=each.dot.for_one_row()) for each in (whole, last))
 
         segments = rows.patches and Segments.of(rows.patches, dot.depth * dot.activations.size)
         segment_depth = segments.size // dot.activations.size if segments else maximum(depth, 1)
