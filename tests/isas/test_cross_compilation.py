@@ -132,6 +132,7 @@ def every_kind(isa):
     yield from (extremes.FindExtreme(isa, F32, Reduction.MAX, last=True), scatter.Scatter(isa))
     yield running.Accumulate(isa, F32, Reduction.SUM, exclusive=True, reverse=True)
     yield from (dynamic.FindRange(isa), dynamic.QuantizeToRange(isa), symmetric.QuantizeRows(isa, F16, F16))
+    yield symmetric.QuantizeUnsignedRows(isa, F32, F32)
     yield from (transpose.Transpose(isa, element) for element in (U8, I32, F32))
     yield from (symmetric.DivideRows(isa, F32, F32), symmetric.DivideSkewedRows(isa, F32, F32), probes.ReadProbe(isa))
     yield from (gather.Gather(isa), CopyPatches(isa, flip=True), elementwise.Map(isa), library_prone_formula(isa))
