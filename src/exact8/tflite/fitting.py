@@ -9,7 +9,7 @@ import numpy as np
 
 from exact8.numerics import INT32_MAX, Array
 
-_PLACES = range(16, 24)
+_PLACES, _STEEPEST = range(16, 24), 128
 
 
 class WeightedSum(NamedTuple):
@@ -31,7 +31,7 @@ def fit(codes: Array, results: Array, slopes: tuple[float, float], bounds: tuple
     middle, places = (lowest + highest) // 2, min(31 - ((highest - lowest) // 2 + 3).bit_length(), _PLACES[-1])
     clamped = np.clip(results, *bounds)
     can_fall = clamped > bounds[0]
-    if places not in _PLACES or not can_fall.any():
+    if places not in _PLACES or max(map(abs, slopes)) > _STEEPEST or not can_fall.any():
         return None
     floors = clamped - middle << places
     for changes in itertools.product((0, -1, 1), repeat=2):
