@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import I64, Pointer, Value, loop, repeat, when
-from exact8.numerics import ceil_div
+from exact8.jit import I64, Pointer, Value, Var, loop, repeat, when, while_
+from exact8.numerics import Span, ceil_div
 from exact8.runtime import CACHE_LINE, Ref, read
 from exact8.sizes import is_open, maximum, same
 
 from ..base import IsaKernel
-from ..moves.copies import copy_bytes, fill_bytes
-from .window import Geometry, is_all_inside, is_inside, runs, tap_bytes
+from ..moves.copies import copy_bytes, copy_into_filling, fill_bytes
+from .window import Geometry, Run, Slide, is_all_inside, is_inside, runs, tap_bytes
 
 # Starting a segment costs about as much as multiplying this many bytes of it.
 _MIN_SEGMENT_BYTES = 8
@@ -69,8 +70,10 @@ class Segments(NamedTuple):
     """How a patch divides into contiguous parts: its lines, or its taps."""
 
     patches: Patches
-    geometry: Geometry
-    """Narrower than the images by the pixels that a segment may read past its taps."""
+    lines: Geometry
+    """Each of its `runs` is the rest of a line."""
+    inside: Span
+    """The pixels of a line whose segments reach no padding at either side, even where they read past their taps."""
     across: int
     taps: int
     size: int
@@ -90,8 +93,11 @@ class Segments(NamedTuple):
         is_regular = adjoin or patches.line_bytes == across * size
         if size % multiple or size < _MIN_SEGMENT_BYTES or not is_regular or (size > taken and x.stride_bytes < 1):
             return None
-        narrower = x._replace(size=maximum(x.size - ceil_div(size - taken, x.stride_bytes), 0)) if size > taken else x
-        return Segments(patches, Geometry(image_bytes, y, narrower), across, taps, size)
+        overrun = ceil_div(size - taken, x.stride_bytes) if size > taken else 0
+        start, room = ceil_div(x.padding, x.stride), x.size - overrun + x.padding - (x.taps - 1) * x.dilation
+        inside = Span(start, maximum(ceil_div(maximum(room, 0), x.stride), start))
+        lines = Geometry(image_bytes, y, Slide().over(x.out_size, x.stride * x.stride_bytes))
+        return Segments(patches, lines, inside, across, taps, size)
 
 
 @dataclass(frozen=True)
@@ -103,33 +109,43 @@ class ListPatches(IsaKernel):
         rows: Pointer, table: Pointer, table_pitch: Value,
     ) -> None:  # fmt: skip
         segments = read(Segments, arguments, buffers)
-        y_axis, x_axis, patches = segments.geometry.y, segments.geometry.x, segments.patches
-        padding, step, copied = patches.padding.load(), x_axis.stride * x_axis.stride_bytes, jit.Var(0)
-        for run in runs(segments.geometry, images, first, count, in_padded_lines=True):
+        patches, inside, step = segments.patches, segments.inside, segments.lines.x.stride_bytes
+        y_axis, x_axis, padding, copied = patches.geometry.y, patches.geometry.x, patches.padding.load(), Var(0)
+        for line in runs(segments.lines, images, first, count, in_padded_lines=True):
             for x in repeat(0, segments.across):
-                left = run.left + x * x_axis.dilation
-                fits = (left >= 0) & (left + segments.taps <= x_axis.size)
+                first_left = x * x_axis.dilation - x_axis.padding
                 for y in repeat(0, y_axis.taps):
-                    source, copy = run.corner + (y * tap_bytes(y_axis) + x * tap_bytes(x_axis)), rows + copied
-                    has_line = is_inside(y_axis, run.top, y)
-                    is_whole = fits & has_line
-                    # One copy serves the run, which is a single pixel unless the segment is all padding.
-                    with when(~is_whole):
-                        fill_bytes(self.isa, copy, segments.size, padding)
-                        start = jit.maximum(-left, 0) * patches.tap_bytes
-                        end = jit.minimum(patches.geometry.x.size - left, segments.taps) * patches.tap_bytes
-                        with when(has_line & (start < end)):
-                            copy_bytes(self.isa, copy + start, end - start, source + start)
+                    source = line.corner + (y * tap_bytes(y_axis) + first_left * x_axis.stride_bytes)
+                    addresses = table.view(I64) + ((y * segments.across + x) * table_pitch + line.pixel)
+                    has_line = is_inside(y_axis, line.top, y)
+                    with when(~has_line):
+                        fill_bytes(self.isa, rows + copied, segments.size, padding)
+                        list_rows(self.isa, addresses, rows + copied, jit.constant(I64, 0), line.length)
                         copied += segments.size
-                    addresses = table.view(I64) + ((y * segments.across + x) * table_pitch + run.pixel)
-                    pitch = jit.select(is_whole, step, 0)
-                    list_rows(self.isa, addresses, copy.unless(is_whole, source), pitch, run.length)
+                    with when(has_line):
+                        list_rows(self.isa, addresses, source, step, line.length)
+                        for pixel in _outside(inside, line):
+                            left, index, copy = pixel * x_axis.stride + first_left, pixel - line.left, rows + copied
+                            with when((segments.across == 1) | ~is_inside(x_axis, left, 0)):
+                                taps = jit.maximum(-left, 0), jit.minimum(x_axis.size - left, segments.taps)
+                                part = taps[0] * patches.tap_bytes, taps[1] * patches.tap_bytes
+                                copy_into_filling(self.isa, copy, segments.size, source + index * step, part, padding)
+                                (addresses + index).store_pointer(copy)
+                                copied += segments.size
+
+
+def _outside(inside: Any, line: Run) -> Iterator[Value]:
+    """In a kernel, loops over the places of a line's pixels, and skips the span."""
+    pixel = Var(jit.select(line.left >= inside.start, jit.maximum(line.left, inside.stop), line.left))
+    for _ in while_(lambda: pixel < line.left + line.length):
+        yield pixel.get()
+        pixel.set(jit.select(pixel + 1 == inside.start, inside.stop, pixel + 1))
 
 
 def list_rows(isa: Isa, table: Pointer, first: Pointer, pitch: Value, count: Value) -> None:
     """Writes the addresses of evenly spaced rows, and up to `isa.lanes` more."""
     lanes = isa.lanes // 2
-    addresses = jit.Var(jit.constant(I64.x(lanes), range(lanes)) * pitch + first.as_integer())
+    addresses = Var(jit.constant(I64.x(lanes), range(lanes)) * pitch + first.as_integer())
     for row in loop(0, count, lanes):
         (table + row).store(addresses)
         addresses += pitch * lanes

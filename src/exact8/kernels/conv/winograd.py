@@ -70,7 +70,8 @@ def _tile_count(pixels: Shape) -> int:
 
 def pays(isa: Isa, weights: Shape, window: Window, pixels: Shape) -> bool:
     dot, (*_, inputs, outputs) = isa.word_dot, weights
-    if not dot or any(slide[:3] != (3, 1, 1) for slide in window) or inputs < 2 * isa.lanes:
+    least_inputs = isa.lanes * (3 if isa.lanes >= 16 else 2)
+    if not dot or any(slide[:3] != (3, 1, 1) for slide in window) or inputs < least_inputs:
         return False
     tiles, weight_bytes = _tile_count(pixels), _POINTS * inputs * round_up(outputs, dot.channels) * I16.size
     filters = ceil_div(tiles, _MIN_BLOCK_TILES) * _FILTER_COST

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from exact8 import jit
 from exact8.isa import Isa
-from exact8.jit import U8, Pointer, Value, loop, when
+from exact8.jit import U8, Pointer, Value, loop, repeat, when
 
 from ..formula.places import Place
 
@@ -31,6 +31,23 @@ def fill_bytes(
         Place(destination + (row * pitch + offset), mask=mask).store(byte.splat(lanes))
 
     _cover(isa, size, rows, move)
+
+
+def copy_into_filling(
+    isa: Isa, destination: Pointer, size: Value, source: Pointer, part: tuple[Value, Value], byte: Value
+) -> None:
+    """Copies the bytes whose offsets lie in `part`, which may be empty, and fills the others."""
+    start, end = part
+    if not isa.has_masks:
+        fill_bytes(isa, destination, size, byte)
+        with when(start < end):
+            copy_bytes(isa, destination + start, end - start, source + start)
+        return
+    lanes = 4 * isa.lanes
+    for offset in repeat(0, size, lanes):
+        is_copied = jit.first_lanes(end - offset, lanes) & ~jit.first_lanes(start - offset, lanes)
+        values = jit.select(is_copied, (source + offset).load_where(is_copied), byte)
+        (destination + offset).store_where(jit.first_lanes(size - offset, lanes), values)
 
 
 def _cover(
