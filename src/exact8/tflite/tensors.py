@@ -124,6 +124,7 @@ class Tensors:
                 raise
         self._inner_shapes.clear()
         self._start_variables()
+        # Asking for it also raises for shapes that do not fit, which the run on zeros below would hide.
         repeater = None if self._has_unfit_placeholders else self._engine.repeater(self._feeds())
         if repeater and not (self._has_booleans or self._wiring.variables):
             repeater.run()

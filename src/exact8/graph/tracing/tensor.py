@@ -313,7 +313,7 @@ class Tensor:
         if self.value is not None and (self.dtype.kind != "f" or dtype.kind in "fb"):
             return Tensor.constant(self.value.astype(dtype))
         if dtype == INT32 and self._term is not None and self._term.operation == "saturate":
-            widened = Tensor(dtype, self.shape)
+            widened = Tensor(dtype, self.shape)  # Never narrowed, so that an output stage can stay in registers.
             widened._extend(self, self._term.inputs[0].apply("clamp", *self._term.type.limits))
             return widened
         return apply("to_bool" if dtype == BOOL else "cast", self, dtype=dtype)

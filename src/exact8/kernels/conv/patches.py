@@ -109,8 +109,19 @@ class ListPatches(IsaKernel):
         rows: Pointer, table: Pointer, table_pitch: Value,
     ) -> None:  # fmt: skip
         segments = read(Segments, arguments, buffers)
-        patches, inside, step = segments.patches, segments.inside, segments.lines.x.stride_bytes
-        y_axis, x_axis, padding, copied = patches.geometry.y, patches.geometry.x, patches.padding.load(), Var(0)
+        y_axis, x_axis = segments.patches.geometry.y, segments.patches.geometry.x
+        padding, step, copied = segments.patches.padding.load(), segments.lines.x.stride_bytes, Var(0)
+
+        def copy_borders(line: Run, first_left: Value, source: Pointer, addresses: Pointer) -> None:
+            for pixel in _outside(segments.inside, line):
+                left, index, copy = pixel * x_axis.stride + first_left, pixel - line.left, rows + copied
+                with when((segments.across == 1) | ~is_inside(x_axis, left, 0)):
+                    start = jit.maximum(-left, 0) * segments.patches.tap_bytes
+                    end = jit.minimum(x_axis.size - left, segments.taps) * segments.patches.tap_bytes
+                    copy_into_filling(self.isa, copy, segments.size, source + index * step, (start, end), padding)
+                    (addresses + index).store_pointer(copy)
+                    copied.set(copied + segments.size)
+
         for line in runs(segments.lines, images, first, count, in_padded_lines=True):
             for x in repeat(0, segments.across):
                 first_left = x * x_axis.dilation - x_axis.padding
@@ -124,14 +135,7 @@ class ListPatches(IsaKernel):
                         copied += segments.size
                     with when(has_line):
                         list_rows(self.isa, addresses, source, step, line.length)
-                        for pixel in _outside(inside, line):
-                            left, index, copy = pixel * x_axis.stride + first_left, pixel - line.left, rows + copied
-                            with when((segments.across == 1) | ~is_inside(x_axis, left, 0)):
-                                taps = jit.maximum(-left, 0), jit.minimum(x_axis.size - left, segments.taps)
-                                part = taps[0] * patches.tap_bytes, taps[1] * patches.tap_bytes
-                                copy_into_filling(self.isa, copy, segments.size, source + index * step, part, padding)
-                                (addresses + index).store_pointer(copy)
-                                copied += segments.size
+                        copy_borders(line, first_left, source, addresses)
 
 
 def _outside(inside: Any, line: Run) -> Iterator[Value]:

@@ -13,11 +13,10 @@ from exact8.numerics import INT32_MAX, Array
 
 from ..model import Declaration, Operation
 from .hybrid import quantize_rows, signed_weights
-from .stages import activated, as_stored, ratio_of, requantized, to_output
+from .stages import activated, as_stored, ratio_of, real_ratio, requantized, to_output
 from .table import FLOAT, REAL, builtin
 
-_FAR = 1 << 30
-"""Beyond every code, and within int32."""
+_SAFE_IN_INT32 = 1 << 30
 
 
 def operand(codes: Tensor, declared: Declaration) -> IntegerOperand:
@@ -96,10 +95,10 @@ def fully_connected(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, o
     if operation.is_micro:
         by = ratio_of(operation, source.scale, declared.scales)
         return requantized(sums, by, operation, bound_on_sums(depth, bias))
-    ratio = np.squeeze(float(source.scale) * declared.scales.astype(np.float64) / float(output.scale))
+    ratio = real_ratio(operation, source.scale, declared.scales)
     reals = sums.to(np.float64) * ratio
-    if bound_on_sums(depth, bias) * ratio.max() > _FAR:
-        reals = apply("clamp", reals, -_FAR, _FAR)
+    if bound_on_sums(depth, bias) * ratio.max() > _SAFE_IN_INT32:
+        reals = apply("clamp", reals, -_SAFE_IN_INT32, _SAFE_IN_INT32)
     return to_output(lambda lift: apply("nearest_away", reals, dtype=INT32) + (output.zero_point + lift), operation)
 
 

@@ -51,9 +51,13 @@ def as_stored(x: Tensor, declared: Declaration) -> tuple[Tensor, int]:
     return (x.unsigned, declared.zero_point + LIFT) if isinstance(x, Lifted) else (x, declared.zero_point)
 
 
-def ratio_of(operation: Operation, scale: np.float32, factor: ArrayLike = 1) -> Multiplier:
+def real_ratio(operation: Operation, scale: np.float32, factor: ArrayLike = 1) -> Array:
     """To its output's scale from the product of these two, in float64."""
-    return Multiplier.of(float(scale) * np.squeeze(factor).astype(np.float64) / float(operation.output.scale))
+    return np.asarray(float(scale) * np.squeeze(factor).astype(np.float64) / float(operation.output.scale))
+
+
+def ratio_of(operation: Operation, scale: np.float32, factor: ArrayLike = 1) -> Multiplier:
+    return Multiplier.of(real_ratio(operation, scale, factor))
 
 
 def rescaled(
